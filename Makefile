@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RUN := lightning_logs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/nmca fit --model NMCA --data Digits --trainer.default_root_dir $(RUN)
+	$(BIN)/nmca test --data Digits --trainer.default_root_dir $(RUN) \
+		--ckpt_path $(RUN)/lightning_logs/version_0/checkpoints/best.ckpt
+	@echo "To see the curves and pictures: $(BIN)/tensorboard --logdir lightning_logs"
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,8 @@
+"""DataModules: where views come from, and how their rows are split."""
+
+from nmca_lightning.datamodules.arrays import ArrayViews
+from nmca_lightning.datamodules.base import MultiviewDataModule
+from nmca_lightning.datamodules.digits import Digits
+from nmca_lightning.datamodules.synthetic import Synthetic
+
+__all__ = ["ArrayViews", "Digits", "MultiviewDataModule", "Synthetic"]

@@ -1,0 +1,33 @@
+"""Views that are already in memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nmca_lightning.datamodules.base import MultiviewDataModule
+from nmca_lightning.views import ViewSet, pair_views
+
+
+class ArrayViews(MultiviewDataModule):
+    """Arrays, tensors or data frames with paired rows.
+
+    Args:
+        views: Two or more (rows, channels) tables or (rows, colours, height, width) images.
+        labels: (rows,) classes, used only to score and colour results.
+        groups: (rows,) trial or subject of each row; no group is split.
+    """
+
+    def __init__(
+        self,
+        views: Sequence[Any],
+        labels: Any = None,
+        groups: Any = None,
+        batch_size: int = 256,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.1,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size, val_fraction, test_fraction, seed)
+        self._checked = pair_views(views, labels=labels, groups=groups)
+
+    def load(self) -> ViewSet:
+        return self._checked

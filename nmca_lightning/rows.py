@@ -1,0 +1,111 @@
+"""Chosen rows of a set of views, fetched as whole batches."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nmca_lightning.errors import InputError
+from nmca_lightning.splits import codes, fold_numbers
+from nmca_lightning.views import ViewSet
+
+_BLOCK_VALUES = 2**21
+_MAX_BLOCK_ROWS = 2**14
+
+
+class Batch(NamedTuple):
+    """What every step receives.
+
+    Attributes:
+        views: One (rows, *shape) tensor a view, in the data's own units.
+        rows: (rows,) positions within the part (training, validation, ...) they come from.
+        labels: (rows,) class numbers, where known.
+        sources: (rows, K) true shared components, where known.
+    """
+
+    views: list[Tensor]
+    rows: Tensor
+    labels: Tensor | None = None
+    sources: Tensor | None = None
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    """Wrap an array of any layout; float32 stays so and other kinds become float64."""
+    dtype = np.float32 if array.dtype in (np.float32, np.uint8) else np.float64
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+
+
+class Rows:
+    """The rows ``index`` (rising) of ``data``. Iterating gives them all, in order, in blocks."""
+
+    def __init__(self, data: ViewSet, index: np.ndarray) -> None:
+        self.data = data
+        self.index = index
+        self.count = len(index)
+        self.row_values = sum(math.prod(view.shape[1:]) for view in data.views)
+        self.block_rows = min(_MAX_BLOCK_ROWS, max(64, _BLOCK_VALUES // self.row_values))
+
+    def __len__(self) -> int:
+        """The number of blocks, as Lightning expects of a loader; ``count`` is that of rows."""
+        return math.ceil(self.count / self.block_rows)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for start in range(0, self.count, self.block_rows):
+            yield self.take(np.arange(start, min(start + self.block_rows, self.count)))
+
+    @cached_property
+    def _classes(self) -> np.ndarray | None:
+        return None if self.data.labels is None else codes(self.data.labels[self.index])
+
+    def take(self, positions: np.ndarray | None = None) -> Batch:
+        """Fetch the rows at rising ``positions``, or all of them."""
+        if positions is None:
+            positions = np.arange(self.count)
+        rows, sources = self.index[positions], self.data.sources
+        return Batch(
+            views=[as_tensor(view[rows]) for view in self.data.views],
+            rows=torch.from_numpy(positions),
+            labels=None if self._classes is None else torch.from_numpy(self._classes[positions]),
+            sources=None if sources is None else as_tensor(sources[rows]),
+        )
+
+    def sample(self, limit: int) -> "Rows":
+        """At most ``limit`` of these rows: always the same ones, in their order."""
+        if self.count <= limit:
+            return self
+        positions = np.random.default_rng(0).choice(self.count, limit, replace=False)
+        return Rows(self.data, self.index[np.sort(positions)])
+
+    def folds(self) -> Tensor:
+        """(rows,) the cross-validation fold of each row."""
+        groups = None if self.data.groups is None else self.data.groups[self.index]
+        return torch.from_numpy(fold_numbers(self.count, groups))
+
+    def fingerprint(self) -> str:
+        """A digest of which rows these are and of a sample of their values."""
+        digest = hashlib.sha256(self.index.astype(np.int64).tobytes())
+        for view in self.sample(64).take().views:
+            digest.update(view.float().numpy().tobytes())
+        return digest.hexdigest()
+
+
+@runtime_checkable
+class RowSource(Protocol):
+    """What models and callbacks need of a DataModule besides its loaders."""
+
+    def rows(self, part: str) -> Rows: ...
+
+
+def rows_of(datamodule: object, part: str) -> Rows:
+    """One part (``"train"``, ``"val"``, ``"test"`` or ``"all"``) of a Trainer's data."""
+    if not isinstance(datamodule, RowSource):
+        raise InputError(
+            "Fitting needs passes over all training rows, which a DataLoader does not offer. "
+            "Pass ArrayViews(views), or a subclass of MultiviewDataModule, to the Trainer"
+        )
+    return datamodule.rows(part)
