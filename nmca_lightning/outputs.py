@@ -1,0 +1,144 @@
+"""Results on disk. A file appears whole or not at all, and replaces nothing unasked."""
+
+import csv
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nmca_lightning.errors import InputError
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def spreadsheet_text(values: Iterable[Any]) -> list[str]:
+    """The values as text that a spreadsheet will not run as a formula."""
+    return [f"'{text}" if text.startswith(_FORMULA_STARTS) else text for text in map(str, values)]
+
+
+class _Csv:
+    def __init__(self, path: Path, n_rows: int, stack: ExitStack) -> None:
+        self.writer = csv.writer(stack.enter_context(path.open("w", encoding="utf-8", newline="")))
+
+    def write(self, start: int, arrays: dict[str, np.ndarray]) -> None:
+        (_, ids), *blocks = arrays.items()
+        if start == 0:
+            names = [f"{name}_{k + 1}" for name, block in blocks for k in range(block.shape[1])]
+            self.writer.writerow(spreadsheet_text(["id", *names]))
+        # NumPy prints the fewest digits that give back the number at its own precision.
+        cells = np.hstack([np.where(np.isnan(b), "", b.astype(str)) for _, b in blocks]).tolist()
+        first = spreadsheet_text(ids) if ids.dtype.kind == "U" else ids.tolist()
+        self.writer.writerows([row_id, *row] for row_id, row in zip(first, cells, strict=True))
+
+
+class _Hdf5:
+    def __init__(self, path: Path, n_rows: int, stack: ExitStack) -> None:
+        import h5py
+
+        self.file = stack.enter_context(h5py.File(path, "w", track_order=True))
+        self.n_rows, self.text = n_rows, h5py.string_dtype()
+
+    def write(self, start: int, arrays: dict[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            dtype = self.text if array.dtype.kind == "U" else array.dtype
+            if start == 0:
+                self.file.create_dataset(name, (self.n_rows, *array.shape[1:]), dtype)
+            self.file[name][start : start + len(array)] = array.astype(dtype)
+
+
+class _Npz:
+    """A zip file takes one member at a time, so the blocks wait on disk until the end."""
+
+    def __init__(self, path: Path, n_rows: int, stack: ExitStack) -> None:
+        self.path, self.n_rows = path, n_rows
+        self.files = stack.enter_context(ExitStack())
+        self.spools: dict[str, tuple[IO[bytes], list[np.ndarray]]] = {}
+        stack.push(lambda failure, *_: None if failure else self._pack())
+
+    def write(self, start: int, arrays: dict[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            if start == 0:
+                file = tempfile.TemporaryFile(dir=self.path.parent)  # noqa: SIM115
+                self.spools[name] = self.files.enter_context(file), []
+            np.save(self.spools[name][0], array)
+            self.spools[name][1].append(array[:0].copy())
+
+    def _pack(self) -> None:
+        with zipfile.ZipFile(self.path, "w") as archive:
+            for name, (spool, empties) in self.spools.items():
+                # Text ids may be longer in a later block than in the first.
+                empty = np.concatenate(empties)
+                header = np.lib.format.header_data_from_array_1_0(empty)
+                header["shape"] = (self.n_rows, *empty.shape[1:])
+                spool.seek(0)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array_header_1_0(member, header)
+                    for _ in empties:
+                        member.write(np.load(spool).astype(empty.dtype).tobytes())
+
+
+_FORMATS: dict[str, type[_Csv | _Npz | _Hdf5]] = {
+    ".csv": _Csv,
+    ".npz": _Npz,
+    ".h5": _Hdf5,
+    ".hdf5": _Hdf5,
+}
+
+
+class TableWriter:
+    """A context manager that writes ``n_rows`` of results, block by block, in row order.
+
+    The suffix chooses the format. A CSV has the columns ``id``, ``<name>_1``, ``<name>_2``, ...;
+    ``.npz`` and HDF5 hold ``id`` (rows,) and one (rows, K) array a name.
+    """
+
+    def __init__(self, path: str | Path, n_rows: int, overwrite: bool = False) -> None:
+        self.path, self.n_rows, self.overwrite = Path(path), n_rows, overwrite
+        if self.path.suffix.lower() not in _FORMATS:
+            raise InputError(f"Cannot write {path}: end its name in one of {', '.join(_FORMATS)}")
+        self._check_free()
+
+    def _check_free(self) -> None:
+        if self.path.is_dir():
+            raise InputError(f"Cannot write {self.path}: it is a folder")
+        if self.path.exists() and not self.overwrite:
+            raise InputError(f"{self.path} exists; choose another name, or ask to overwrite it")
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            # Beside the target, as only a rename within one file system is atomic.
+            self._draft = Path(tempfile.mkdtemp(prefix=".nmca-", dir=self.path.parent)) / "draft"
+        except OSError as error:
+            raise InputError(f"Cannot write {self.path}: {error.strerror}") from error
+        self._stack, self._written = ExitStack(), 0
+        self._sink = _FORMATS[self.path.suffix.lower()](self._draft, self.n_rows, self._stack)
+        return self
+
+    def write(self, row_ids: ArrayLike, blocks: Mapping[str, np.ndarray]) -> None:
+        """Add the next rows: their (rows,) ids, and a (rows, K) array for each name."""
+        ids = np.asarray(row_ids)
+        arrays = {"id": ids if ids.dtype.kind in "iuf" else ids.astype(str)}
+        for name, block in blocks.items():
+            if name == "id" or len(block) != len(ids):
+                raise InputError(f"Cannot write {name!r}, {len(block)} rows, beside {len(ids)} ids")
+            arrays[name] = np.asarray(block)
+        self._sink.write(self._written, arrays)
+        self._written += len(ids)
+
+    def __exit__(self, *failure: Any) -> None:
+        try:
+            self._stack.__exit__(*failure)
+            if failure[0] is None:
+                if self._written != self.n_rows:
+                    raise InputError(f"{self.path} got {self._written} of {self.n_rows} rows")
+                self._check_free()
+                self._draft.replace(self.path)
+        finally:
+            shutil.rmtree(self._draft.parent)
