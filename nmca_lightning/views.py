@@ -1,13 +1,20 @@
 """Paired views, and the checks that all data passes on its way in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from nmca_lightning.errors import InputError
+from nmca_lightning.gaps import rows_present
+from nmca_lightning.notices import notify, some
+from nmca_lightning.pairing import check_row_counts, match_rows
+from nmca_lightning.streams import Stream, check_size, edit
+from nmca_lightning.tables import Table, find_shared_ids, index_keys
+from nmca_lightning.view import UNNAMED, View
 
 
 @dataclass(frozen=True)
@@ -15,14 +22,15 @@ class ViewSet:
     """Checked views with paired rows, and what is known about those rows.
 
     Attributes:
-        views: One (rows, *shape) array a view. Other code needs only ``shape`` and indexing by
-            rising row numbers.
+        views: One (rows, *shape) array or stream a view, with NaN for what is missing. Other
+            code needs only ``shape`` and indexing by rising row numbers.
         names: What each view is called in messages and outputs.
         channels: Each view's channel names, or None where the data has none.
         row_ids: (rows,) ids to write beside results.
         labels: (rows,) classes. They score results and never guide a fit.
         groups: (rows,) rows of one group stay on one side of every split.
         sources: (rows, K) the true shared components. They too only score results.
+        paired: Rising numbers of the rows that have two views or more; None if all do.
     """
 
     views: list[Any]
@@ -32,6 +40,7 @@ class ViewSet:
     labels: np.ndarray | None = None
     groups: np.ndarray | None = None
     sources: np.ndarray | None = None
+    paired: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.row_ids)
@@ -42,43 +51,159 @@ class ViewSet:
         return [v.shape[1] if len(v.shape) == 2 else tuple(v.shape[1:]) for v in self.views]
 
 
+class PairedViews(list[View]):
+    """A list of views that has passed the checks; ``data`` has its row ids, labels and groups."""
+
+    def __init__(self, data: ViewSet) -> None:
+        is_position = np.array_equal(data.row_ids, np.arange(len(data)))
+        keys = {UNNAMED if is_position else "id": data.row_ids}
+        super().__init__(
+            View(values, name, name, channels, keys)
+            for values, name, channels in zip(data.views, data.names, data.channels, strict=True)
+        )
+        self.data, self._as_checked = data, list(self)
+
+    def is_unchanged(self) -> bool:
+        return [id(view) for view in self] == [id(view) for view in self._as_checked]
+
+
 def default_names(n_views: int) -> list[str]:
     return [f"view{index}" for index in range(n_views)]
 
 
 def channel_names(view: Any) -> list[str] | None:
-    """The column names of a data frame; None for a plain array."""
-    return [str(column) for column in view.columns] if hasattr(view, "columns") else None
+    """The channel names of a data frame or of a view that was read; None for a plain array."""
+    if isinstance(view, View):
+        return view.channels
+    columns = getattr(view, "columns", None)
+    return None if columns is None or isinstance(columns, pd.RangeIndex) else [*map(str, columns)]
 
 
-def check_view(view: ArrayLike, name: str) -> np.ndarray:
-    """Return ``view`` as a finite (rows, *shape) array of real numbers."""
+def _real_array(values: Any, origin: str) -> Any:
+    if hasattr(values, "toarray"):
+        check_size(values.shape, origin)
+        values = values.toarray()
+    elif hasattr(values, "detach"):
+        values = values.detach().cpu()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+        values = values.to_dense()
+    elif np.ma.isMaskedArray(values):
+        values = values.astype(np.result_type(values, np.float32)).filled(np.nan)
     try:
-        array = np.asarray(view)
-        if array.dtype.kind not in "fiuc":
+        array = values if isinstance(values, Stream) else np.asarray(values)
+        if array.dtype.kind not in "fiuc" and not isinstance(array, Stream):
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must hold only numbers: {error}") from error
+        raise InputError(f"{origin} must hold only numbers: {error}") from error
     if array.dtype.kind == "c":
-        raise InputError(f"{name} holds complex numbers; give real and imaginary parts as channels")
-    if array.ndim < 2 or 0 in array.shape:
-        raise InputError(f"{name} has shape {array.shape}; a view is (rows, channels), not empty")
-    finite = np.isfinite(array).reshape(len(array), -1)
-    if not finite.all():
-        row, column = np.argwhere(~finite)[0]
-        channels = channel_names(view)
         raise InputError(
-            f"{name} holds {np.sum(~finite)} NaN or infinite values, the first in row {row}, "
-            f"column {repr(channels[column]) if channels else column}"
+            f"{origin} holds complex numbers; give real and imaginary parts as channels"
         )
+    if len(array.shape) < 2 or 0 in array.shape:
+        raise InputError(f"{origin} has shape {array.shape}; a view is (rows, channels), not empty")
     return array
 
 
+def _as_views(given: Sequence[Any], names: Sequence[str]) -> list[View]:
+    tables = {
+        number: Table(frame, channel_names(frame), names[number], indexed=True)
+        for number, frame in enumerate(given)
+        if isinstance(frame, pd.DataFrame)
+    }
+    find_shared_ids(list(tables.values()))
+    views = []
+    for number, (view, name) in enumerate(zip(given, names, strict=True)):
+        if number in tables:
+            view = tables[number].view(name, tables[number].other_columns())
+        elif not isinstance(view, View):
+            view = View(view, name, name, channel_names(view))
+        views.append(replace(view, values=_real_array(view.values, view.origin)))
+    return views
+
+
+def check_view(view: ArrayLike, name: str, allow_missing: bool = False) -> np.ndarray:
+    """Return ``view`` as a (rows, *shape) array of real numbers: finite, or NaN if allowed."""
+    (checked,) = _as_views([view], [name])
+    rows_present(checked, allow_missing)
+    return np.asarray(checked)
+
+
 def check_pairing(views: Sequence[Any], names: Sequence[str]) -> None:
-    counts = [view.shape[0] for view in views]
-    if len(set(counts)) > 1:
-        sizes = ", ".join(f"{name} has {count}" for name, count in zip(names, counts, strict=True))
-        raise InputError(f"Views must have the same number of rows, one a sample: {sizes}")
+    check_row_counts([view.shape[0] for view in views], names)
+
+
+def _per_row(values: Any, name: str) -> View:
+    if isinstance(values, View):
+        return values
+    array = np.asarray(values)
+    if array.shape[1:] not in ((), (1,)) or not array.size or not array.ndim:
+        raise InputError(f"{name} has shape {array.shape}; give one value for each row")
+    keys = index_keys(values.index) if isinstance(values, pd.Series | pd.DataFrame) else {}
+    return View(array.reshape(-1), name, name, keys=keys)
+
+
+def _pick(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return values[places] if places.min() >= 0 else np.where(places < 0, None, values[places])
+
+
+def _names(views: Sequence[Any]) -> list[str]:
+    defaults = zip(views, default_names(len(views)), strict=True)
+    names = [view.name if isinstance(view, View) else default for view, default in defaults]
+    # Outputs need a name for each view, and keep 'id' and 'shared' for their own columns.
+    taken = [*names, "id", "shared"]
+    return [f"{name}{n}" if taken.count(name) > 1 else name for n, name in enumerate(names)]
+
+
+def _gather(
+    given: Sequence[Any],
+    names: Sequence[str],
+    per_row: dict[str, Any],
+    min_views: int,
+    missing: Sequence[float],
+    by_position: bool,
+) -> ViewSet:
+    """Join the views, and keep the rows that at least ``min_views`` of them hold."""
+    views = _as_views(given, names)
+    if len(missing):
+        views = [replace(v, values=edit(v.values, np.arange(len(v)), missing)) for v in views]
+    annotations = {name: _per_row(v, name) for name, v in per_row.items() if v is not None}
+    row_ids, places = match_rows(views, list(annotations.values()), by_position)
+    n_views = np.zeros(len(row_ids), int)
+    for number, view in enumerate(views):
+        present = rows_present(view)
+        if min_views > 1 and not present.any():
+            raise InputError(f"{view.origin} holds no values: all are missing")
+        n_views += present if places is None else present[places[number]] & (places[number] >= 0)
+    kept = np.flatnonzero(n_views >= min_views)
+    if len(kept) < len(row_ids):
+        # Fewer rows than this give no correlation.
+        if len(kept) < (3 if min_views > 1 else 1):
+            origins = ", ".join(view.origin for view in views)
+            raise InputError(f"Only {len(kept)} rows have values in {min_views} of {origins}")
+        lost = row_ids[n_views < min_views]
+        cause = "fewer than two views" if min_views == 2 else "too few views"
+        notify(f"Left out {len(lost)} of {len(row_ids)} rows, which have {cause}: {some(lost)}")
+        places = (
+            [kept] * (len(views) + len(annotations))
+            if places is None
+            else [p[kept] for p in places]
+        )
+    arrays = [view.values for view in views]
+    columns = {name: annotation.values for name, annotation in annotations.items()}
+    if places is not None:
+        arrays = [edit(array, rows) for array, rows in zip(arrays, places, strict=False)]
+        rest = zip(columns.items(), places[len(views) :], strict=True)
+        columns = {name: _pick(values, rows) for (name, values), rows in rest}
+    paired = np.flatnonzero(n_views[kept] >= 2)
+    return ViewSet(
+        views=arrays,
+        names=list(names),
+        channels=[view.channels for view in views],
+        row_ids=row_ids[kept],
+        paired=None if len(paired) == len(kept) else paired,
+        **columns,
+    )
 
 
 def pair_views(
@@ -87,31 +212,49 @@ def pair_views(
     labels: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     sources: ArrayLike | None = None,
+    missing: Sequence[float] = (),
+    by_position: bool = False,
+    min_views: int = 2,
 ) -> ViewSet:
-    """Check two or more views, and anything given per row, against each other."""
-    if not isinstance(views, Sequence) or len(views) < 2:
+    """Check two or more views, and anything given per row, against each other.
+
+    Rows with ids are joined by id. Gaps pass on as NaN, and a row of NaN is a missing view.
+
+    Args:
+        views: Arrays, tensors, sparse matrices, data frames, or what ``read_views`` returns.
+        missing: Numbers that stand for a missing value.
+        by_position: Pair rows in the order given, whatever their ids.
+        min_views: Rows with fewer views are left out. Fitting needs two, predicting one.
+    """
+    if not isinstance(views, Sequence) or len(views) < 2 or any(view is None for view in views):
         raise InputError("Give a list of two or more views, each (rows, channels)")
-    names = default_names(len(views)) if names is None else list(names)
-    arrays = [check_view(view, name) for view, name in zip(views, names, strict=True)]
-    check_pairing(arrays, names)
-    n_rows = len(arrays[0])
-    return ViewSet(
-        views=arrays,
-        names=names,
-        channels=[channel_names(view) for view in views],
-        row_ids=np.arange(n_rows),
-        labels=_per_row(labels, "labels", n_rows),
-        groups=_per_row(groups, "groups", n_rows),
-        sources=None if sources is None else check_view(sources, "sources"),
-    )
+    per_row = {"labels": labels, "groups": groups}
+    if isinstance(views, PairedViews) and views.is_unchanged():
+        data = views.data
+        adds_nothing = all(v is None for v in (names, labels, groups, sources)) and not len(missing)
+        if adds_nothing and (data.paired is None or min_views < 2):
+            return data
+        per_row = {name: getattr(data, name) if v is None else v for name, v in per_row.items()}
+    truth = None if sources is None else check_view(sources, "sources")
+    per_row["sources"] = None if truth is None else View(truth, "sources", "sources")
+    names = _names(views) if names is None else names
+    return _gather(views, names, per_row, min_views, missing, by_position)
 
 
-def _per_row(values: ArrayLike | None, name: str, n_rows: int) -> np.ndarray | None:
-    if values is None:
-        return None
-    array = np.asarray(values)
-    if array.shape not in ((n_rows,), (n_rows, 1)):
-        raise InputError(
-            f"{name} has shape {array.shape}; give one value for each of {n_rows} rows"
-        )
-    return array.reshape(n_rows)
+def align_views(views: Sequence[ArrayLike | None], names: Sequence[str] | None = None) -> ViewSet:
+    """Check and join views to be transformed: one is enough, and every row is kept.
+
+    A view given as None stays None in ``views`` and ``channels``.
+    """
+    if not isinstance(views, Sequence) or all(view is None for view in views):
+        raise InputError("Give a list of views, each (rows, channels) or None, and not all None")
+    if isinstance(views, PairedViews) and views.is_unchanged():
+        return views.data
+    names = _names(views) if names is None or len(names) != len(views) else list(names)
+    given = [number for number, view in enumerate(views) if view is not None]
+    data = _gather([views[n] for n in given], [names[n] for n in given], {}, 0, (), False)
+
+    def spread(values: list[Any]) -> list[Any]:
+        return [values[given.index(n)] if n in given else None for n in range(len(views))]
+
+    return replace(data, views=spread(data.views), names=names, channels=spread(data.channels))

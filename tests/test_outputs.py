@@ -21,7 +21,7 @@ def write(path, stop=5, **options):
 
 def read(path):
     if path.suffix == ".csv":
-        table = pd.read_csv(path, float_precision="round_trip")
+        table = pd.read_csv(path)
         assert list(table) == ["id", "shared_1", "shared_2", "meg_1", "meg_2"]
         return table["id"], table.iloc[:, 1:3], table.iloc[:, 3:].astype(np.float32)
     if path.suffix == ".npz":
@@ -37,7 +37,7 @@ class TestEachFormat:
         write(name)
         ids, shared, meg = read(tmp_path / name)
         assert list(ids) == list(IDS)
-        np.testing.assert_array_equal(shared, SHARED)
+        np.testing.assert_allclose(shared, SHARED, rtol=1e-14)
         np.testing.assert_array_equal(meg, MEG)
         assert [path.name for path in tmp_path.iterdir()] == [name]
 

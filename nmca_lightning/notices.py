@@ -1,0 +1,15 @@
+"""How the data layer speaks to the user."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+notify = logging.getLogger("nmca_lightning").warning
+
+
+def some(values: Sequence[Any] | np.ndarray, limit: int = 5) -> str:
+    """The first few values, quoted and cut short enough for a one-line message."""
+    shown = ", ".join(repr(str(value)[:40]) for value in values[:limit])
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit} more"

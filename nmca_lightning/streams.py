@@ -1,0 +1,90 @@
+"""Views that stay on disk, and the limit on those that do not."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nmca_lightning.errors import InputError
+
+MAX_VALUES = 2**30
+_BLOCK_BYTES = 2**22
+
+
+def check_size(shape: Sequence[int], origin: str) -> None:
+    """Refuse an array that is too large to hold, before any of it is read."""
+    if math.prod(map(int, shape)) > MAX_VALUES:
+        raise InputError(
+            f"{origin} is too large to load: the limit is {MAX_VALUES:,} values. "
+            "Save it as .npy or HDF5, which stream from disk"
+        )
+
+
+class Stream(ABC):
+    """A (rows, *shape) view that is read a few rows at a time. It keeps no file open."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @abstractmethod
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        """The values at rising row numbers."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        whole = np.empty(self.shape, dtype or self.dtype)
+        for start, block in blocks(self):
+            whole[start : start + len(block)] = block
+        return whole
+
+
+def block_rows(values: np.ndarray | Stream) -> int:
+    return max(1, _BLOCK_BYTES // (math.prod(values.shape[1:]) * values.dtype.itemsize))
+
+
+def blocks(values: np.ndarray | Stream) -> Iterator[tuple[int, np.ndarray]]:
+    """Each run of rows that fills a few megabytes, after the number of its first row."""
+    step = block_rows(values)
+    for start in range(0, len(values), step):
+        stop = min(start + step, len(values))
+        if isinstance(values, Stream):
+            yield start, values[np.arange(start, stop)]
+        else:
+            yield start, values[start:stop]
+
+
+class Edited(Stream):
+    """A view with its rows rearranged, or with codes for a missing value turned to NaN.
+
+    Args:
+        places: (rows,) the row of ``source`` that each row shows, or -1 for a row of NaN.
+    """
+
+    def __init__(
+        self, source: np.ndarray | Stream, places: np.ndarray, codes: Sequence[float] = ()
+    ) -> None:
+        self.source, self.places = source, places
+        self.shape = (len(places), *source.shape[1:])
+        has_gaps = len(codes) or (places < 0).any()
+        self.dtype = np.result_type(source.dtype, np.float32) if has_gaps else source.dtype
+        self.codes = np.array(codes, self.dtype)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        wanted, repeat = np.unique(self.places[rows], return_inverse=True)
+        values = np.empty((len(wanted), *self.shape[1:]), self.dtype)
+        values[wanted >= 0] = self.source[wanted[wanted >= 0]]
+        if len(wanted) and wanted[0] < 0:
+            values[0] = np.nan
+        for code in self.codes:
+            values[values == code] = np.nan
+        return values[repeat]
+
+
+def edit(values: np.ndarray | Stream, places: np.ndarray, codes: Sequence[float] = ()) -> Any:
+    """``Edited``, carried out at once unless the view is a stream."""
+    edited = Edited(values, places, codes)
+    return edited if isinstance(values, Stream) else np.asarray(edited)
