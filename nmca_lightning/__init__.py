@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Resolved on first use, so that importing the package does not wait for torch.
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {
+    "read_views": "readers",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,79 @@
+"""Views in the user's own files."""
+
+from functools import partial
+from pathlib import Path
+
+from nmca_lightning.datamodules.base import MultiviewDataModule
+from nmca_lightning.errors import InputError
+from nmca_lightning.notices import notify
+from nmca_lightning.readers import read_views
+from nmca_lightning.splits import Split, random_split
+from nmca_lightning.views import ViewSet
+
+
+class FileViews(MultiviewDataModule):
+    """Tables, NumPy, MATLAB or HDF5 files, paired by ``read_views``.
+
+    A row that has only one view is in no split, but is still predicted.
+
+    Args:
+        paths: Each is file, file:variable or file:columns. A file alone may hold all the views.
+        labels: Classes, in the same form. They only score and colour results.
+        groups: The trial or subject of each row, in the same form. No group is split.
+        missing: Numbers or text that mark a gap, besides empty cells and the usual spellings.
+        id_column: The columns or variable that identify rows; found unaided by default.
+        by_position: Pair rows in the order of the files, whatever their ids.
+        samples_in: auto, rows or columns; a list gives each view its own.
+        header: Whether tables have one; found unaided by default.
+        decimal: The decimal mark; found unaided by default.
+        encoding: That of text files.
+        stream_above_mb: A larger .npy, HDF5 or MATLAB 7.3 array stays on disk.
+    """
+
+    def __init__(
+        self,
+        paths: list[str] | str | Path,
+        labels: str | Path | None = None,
+        groups: str | Path | None = None,
+        missing: list[float | str] | float | str | None = None,
+        id_column: list[str] | str | None = None,
+        by_position: bool = False,
+        samples_in: list[str] | str = "auto",
+        header: bool | None = None,
+        decimal: str | None = None,
+        encoding: str = "utf-8-sig",
+        stream_above_mb: float = 256,
+        batch_size: int = 256,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.1,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(batch_size, val_fraction, test_fraction, seed)
+        self._read = partial(
+            read_views,
+            paths,
+            labels=labels,
+            groups=groups,
+            missing=missing,
+            id_column=id_column,
+            by_position=by_position,
+            samples_in=samples_in,
+            header=header,
+            decimal=decimal,
+            encoding=encoding,
+            stream_above_mb=stream_above_mb,
+        )
+
+    def load(self) -> ViewSet:
+        return self._read(min_views=1).data
+
+    def make_split(self) -> Split:
+        rows, groups = self.data.paired, self.data.groups
+        if rows is None:
+            return super().make_split()
+        if not len(rows):
+            raise InputError(f"No row has values in two of {', '.join(self.data.names)}")
+        notify(f"{len(self.data) - len(rows)} rows have one view; they serve only for prediction")
+        groups = None if groups is None else groups[rows]
+        split = random_split(len(rows), self.val_fraction, self.test_fraction, self.seed, groups)
+        return Split(rows[split.train], rows[split.val], rows[split.test])

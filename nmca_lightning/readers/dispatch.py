@@ -1,0 +1,140 @@
+"""From paths to paired views: each suffix has its reader."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nmca_lightning.cells import to_number
+from nmca_lightning.errors import InputError
+from nmca_lightning.notices import notify
+from nmca_lightning.readers.arrays import open_hdf5, open_matlab, open_npy, open_npz
+from nmca_lightning.readers.files import ArrayFile, TableFile
+from nmca_lightning.readers.meeg import RECORDING_SUFFIXES, read_recordings
+from nmca_lightning.readers.orientation import orient
+from nmca_lightning.readers.sheets import read_parquet, read_workbook
+from nmca_lightning.readers.source import Options, Source, reading
+from nmca_lightning.readers.text import read_text
+from nmca_lightning.tables import find_shared_ids
+from nmca_lightning.view import View
+from nmca_lightning.views import PairedViews, pair_views
+
+_TABLE_READERS = {
+    ".xlsx": read_workbook,
+    ".xlsm": read_workbook,
+    ".parquet": read_parquet,
+    ".pq": read_parquet,
+}
+_ARRAY_READERS = {
+    ".npy": (open_npy, "a NumPy array"),
+    ".npz": (open_npz, "a NumPy archive"),
+    ".mat": (open_matlab, "a MATLAB file"),
+    **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), (open_hdf5, "HDF5")),
+}
+_UNREAD = (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".ckpt", ".xls", ".ods", ".json")
+_USUAL_CODES = (-99, -200, -999, -9999)
+
+
+def _open(source: Source, options: Options, stack: ExitStack) -> TableFile | ArrayFile:
+    if source.suffix in _UNREAD or source.suffix in RECORDING_SUFFIXES:
+        raise InputError(
+            f"Cannot read {source.path} as a table or array; save it as CSV, xlsx, Parquet, "
+            ".npy, .npz, .mat or HDF5"
+        )
+    if source.suffix not in _ARRAY_READERS:
+        return TableFile(_TABLE_READERS.get(source.suffix, read_text)(source, options))
+    opener, kind = _ARRAY_READERS[source.suffix]
+    with reading(source.path, kind):
+        return ArrayFile(source, stack.enter_context(opener(source, options)), options)
+
+
+def _as_list(given: Any) -> list[Any]:
+    return (
+        []
+        if given is None
+        else [given]
+        if np.isscalar(given) or isinstance(given, Path)
+        else [*given]
+    )
+
+
+def _mention_codes(view: View, named: Sequence[float]) -> None:
+    sample = view.values[:: max(1, len(view) // 1000)]
+    lowest = np.fmin.reduce(sample, None)
+    if lowest in _USUAL_CODES and lowest not in named and np.sum(sample == lowest) > 1:
+        notify(f"{view.origin} often holds {lowest:g}; if that marks a gap, name it as missing")
+
+
+def read_views(
+    paths: str | Path | Sequence[str | Path],
+    *,
+    labels: Any = None,
+    groups: Any = None,
+    missing: float | str | Sequence[float | str] | None = None,
+    id_column: str | Sequence[str] | None = None,
+    by_position: bool = False,
+    samples_in: str | Sequence[str] = "auto",
+    header: bool | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
+    stream_above_mb: float = 256,
+    min_views: int = 2,
+) -> PairedViews:
+    """Read two or more views and pair their rows.
+
+    Args:
+        paths: Each is ``file``, ``file:variable`` or ``file:columns``. A file given alone may
+            hold all the views.
+        labels: Classes, as a path of the same form or a (rows,) array.
+        groups: The trial or subject of each row, likewise. No group is split.
+        missing: Numbers or text that mark a gap, besides empty cells and the usual spellings.
+        id_column: The columns or variable that identify rows; found unaided by default.
+        by_position: Pair rows in the order of the files, whatever their ids.
+        samples_in: ``"rows"`` or ``"columns"``, for all views or for each. ``"auto"`` goes by
+            ids and shapes.
+        header: Whether tables have one; found unaided by default.
+        decimal: ``"."`` or ``","``; found unaided by default.
+        encoding: That of text files.
+        stream_above_mb: A larger ``.npy``, HDF5 or MATLAB 7.3 array stays on disk.
+        min_views: Rows with fewer views are left out. Fitting needs two, predicting one.
+
+    Returns:
+        A list of views. Each converts with ``numpy.asarray`` and has ``name``, ``channels`` and
+        ``row_ids``; the list's ``data`` has the labels and groups too.
+    """
+    if decimal not in (None, ".", ","):
+        raise InputError(f"decimal must be '.' or ',', not {decimal!r}")
+    sources = [Source.parse(path) for path in _as_list(paths)]
+    if sources and all(source.suffix in RECORDING_SUFFIXES for source in sources):
+        if labels is not None or groups is not None:
+            raise InputError(f"{sources[0].path} is a recording, with its own labels and groups")
+        return PairedViews(read_recordings(_as_list(paths)).data)
+    marks = {str(mark).strip(): to_number(str(mark).strip(), ".") for mark in _as_list(missing)}
+    codes = [number for number in marks.values() if number is not None]
+    text = tuple(mark for mark, number in marks.items() if number is None)
+    id_columns = tuple(map(str, _as_list(id_column)))
+    options = Options(id_columns, text, header, decimal, encoding, stream_above_mb)
+    per_row = {"labels": labels, "groups": groups}
+    named = {name: Source.parse(v) for name, v in per_row.items() if isinstance(v, str | Path)}
+    with ExitStack() as stack:
+        distinct = {source.path: source for source in [*sources, *named.values()]}
+        files = {path: _open(source, options, stack) for path, source in distinct.items()}
+        find_shared_ids(
+            [t for f in files.values() if isinstance(f, TableFile) for t in f.tables.values()]
+        )
+        # Labels and groups go first, so that no view takes them for channels.
+        per_row |= {name: files[source.path].vector(source, name) for name, source in named.items()}
+        found = [item for s in sources for item in files[s.path].views(s, len(sources) == 1)]
+    if len(found) < 2:
+        raise InputError(
+            f"{f'{sources[0]} is one view' if sources else 'There is nothing to read'}; give two "
+            "or more files, or parts of one, as in data.csv:a..c and data.csv:d..f"
+        )
+    for item in found:
+        if item.is_table:
+            _mention_codes(item.view, codes)
+    views = orient(found, samples_in, [len(v) for v in per_row.values() if v is not None])
+    data = pair_views(views, missing=codes, by_position=by_position, min_views=min_views, **per_row)
+    return PairedViews(data)

@@ -1,0 +1,350 @@
+"""Views from MNE's Raw, Epochs and Evoked objects and files, and components back to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nmca_lightning.errors import InputError
+from nmca_lightning.notices import notify, some
+from nmca_lightning.readers.source import Source, reading
+from nmca_lightning.readers.spm import read_spm
+from nmca_lightning.streams import check_size
+from nmca_lightning.view import View
+from nmca_lightning.views import ViewSet, pair_views
+
+RECORDING_SUFFIXES = (
+    *(".fif", ".edf", ".bdf", ".gdf", ".vhdr", ".set", ".ds", ".cnt", ".mff", ".sqd", ".con"),
+    *(".snirf", ".nxe", ".cdt", ".lay", ".nedf"),
+)
+# With fewer trials than this, too much rides on the one or two that are held out.
+_MIN_TRIALS = 10
+_MIN_BLOCKS, _BLOCK_SECONDS = 20, 10.0
+
+
+def open_recording(path: Path) -> Any:
+    """A Raw, an Epochs or a list of Evoked."""
+    import mne
+
+    name = path.name.lower()
+    if name.endswith(".mat"):
+        return read_spm(path)
+    with reading(path, "an M/EEG recording"), mne.use_log_level("error"):
+        kind = mne.what(path) if name.endswith((".fif", ".fif.gz")) else "raw"
+        if kind == "evoked":
+            return mne.read_evokeds(path)
+        if kind == "epochs":
+            return mne.read_epochs(path)
+        try:
+            raw = mne.io.read_raw(path)
+        except TypeError:  # How the EEGLAB reader says that a file has trials.
+            if not name.endswith(".set"):
+                raise
+            return mne.read_epochs_eeglab(path)
+        check_size((len(raw.ch_names), raw.n_times), str(path))
+        return raw.load_data()
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """Any kind of recording, as trials. Continuous data is one trial, with NaN in bad spans."""
+
+    origin: str
+    kind: str
+    info: Any
+    values: np.ndarray  # (trials, channels, times)
+    times: np.ndarray
+    trials: np.ndarray
+    conditions: np.ndarray
+    source: Any
+
+    @classmethod
+    def of(cls, source: Any, origin: str) -> "_Recording":
+        import mne
+
+        source = [source] if isinstance(source, mne.Evoked) else source
+        with reading(origin, "an M/EEG recording"), mne.use_log_level("error"):
+            if isinstance(source, list):
+                evokeds = [evoked.copy().apply_proj() for evoked in source]
+                info, values = evokeds[0].info, np.stack([evoked.data for evoked in evokeds])
+                info["bads"] = sorted({bad for evoked in evokeds for bad in evoked.info["bads"]})
+                names = np.array([str(evoked.comment) for evoked in evokeds])
+                trials = np.arange(len(names))
+                return cls(origin, "evoked", info, values, source[0].times, trials, names, source)
+            if not isinstance(source, mne.io.BaseRaw | mne.BaseEpochs):
+                raise InputError(f"{origin} is not a path or a Raw, Epochs or Evoked object")
+            if not source.preload or not all(p["active"] for p in source.info["projs"]):
+                source = source.copy().load_data().apply_proj()
+            if isinstance(source, mne.io.BaseRaw):
+                values = source.get_data(reject_by_annotation="NaN")[None]
+                kind, trials, names = "raw", np.zeros(1, int), np.array([""])
+            else:
+                by_code = {code: name for name, code in source.event_id.items()}
+                kind, values, trials = "epochs", source.get_data(copy=False), source.selection
+                names = np.array([by_code[code] for code in source.events[:, 2]])
+        return cls(origin, kind, source.info, values, source.times, trials, names, source)
+
+
+def _data_types(info: Any) -> list[str]:
+    """MEG and EEG where there are both; otherwise each type of data channel."""
+    types = info.get_channel_types(unique=True)
+    if set(types) - {"misc", "stim", "eog", "ecg", "emg", "bio", "resp", "syst", "chpi"}:
+        types = info.get_channel_types(unique=True, only_data_chs=True)
+    types = [kind for kind in types if kind not in ("ref_meg", "stim")]
+    merged = list(dict.fromkeys("meg" if kind in ("mag", "grad") else kind for kind in types))
+    return merged if len(merged) > 1 else types
+
+
+def _picks(recording: _Recording, wanted: str) -> np.ndarray:
+    """The good channels that ``wanted`` lists: types, names, or patterns such as ``A*``."""
+    names, types = np.array(recording.info.ch_names), np.array(recording.info.get_channel_types())
+    chosen = np.zeros(len(names), bool)
+    for item in map(str.strip, wanted.split(",")):
+        matches = np.isin(types, ("mag", "grad") if item.lower() == "meg" else item.lower())
+        matches = matches if matches.any() else np.array([fnmatchcase(n, item) for n in names])
+        if not matches.any():
+            known = some(list(dict.fromkeys(types)), 20)
+            raise InputError(f"{recording.origin} has no channel or type {item!r}; it has {known}")
+        chosen |= matches
+    bad = chosen & (np.isin(names, recording.info["bads"]) | (types == "stim"))
+    if not (chosen & ~bad).any():
+        raise InputError(f"{recording.origin} has only bad or stimulus channels among {wanted!r}")
+    if bad.any():
+        notify(f"{recording.origin}: left out the bad or stimulus channels {some(names[bad])}")
+    return np.flatnonzero(chosen & ~bad)
+
+
+def _common_trials(recordings: Sequence[_Recording]) -> list[_Recording]:
+    """Check that the recordings run in step, and keep the trials that none has dropped."""
+    first, *others = recordings
+
+    def describe(r: _Recording) -> str:
+        rate = r.info["sfreq"]
+        return (
+            f"{r.origin} is {r.kind}, {len(r.times)} samples at {rate:g} Hz from {r.times[0]:g} s"
+        )
+
+    for other in others:
+        if (other.kind, len(other.times)) != (first.kind, len(first.times)) or not np.allclose(
+            other.times, first.times, 0, 0.25 / first.info["sfreq"]
+        ):
+            raise InputError(
+                f"{describe(first)}, but {describe(other)}; crop and resample to match"
+            )
+    if all(np.array_equal(other.trials, first.trials) for other in others):
+        kept = list(recordings)
+    else:
+        common = reduce(np.intersect1d, [recording.trials for recording in recordings])
+        kept = []
+        for r in recordings:
+            at = np.intersect1d(r.trials, common, return_indices=True)[1]
+            kept.append(replace(r, values=r.values[at], trials=common, conditions=r.conditions[at]))
+            notify(f"{r.origin}: kept the {len(at)} of {len(r.trials)} trials that all views have")
+    for other in kept[1:]:
+        # Conditions may be named differently, so long as they correspond one to one.
+        mine, theirs = set(kept[0].conditions), set(other.conditions)
+        pairs = set(zip(kept[0].conditions, other.conditions, strict=True))
+        renamed = len(pairs) == len(mine) == len(theirs) and not mine & theirs
+        if not pairs or not (renamed or all(a == b for a, b in pairs)):
+            raise InputError(
+                f"{first.origin} and {other.origin} do not have the same conditions trial for "
+                "trial; epoch both from the same events"
+            )
+    return kept
+
+
+def _mention_rank(view: View) -> None:
+    sample = view.values[:: max(1, len(view) // 2000)]
+    sample = sample[np.isfinite(sample).all(1)]
+    if len(sample) > 2:
+        # Each channel has its own scale, and files hold single precision.
+        strengths = np.linalg.svdvals((sample - sample.mean(0)) / np.maximum(sample.std(0), 1e-30))
+        rank = int(np.sum(strengths > 1e-5 * strengths[0]))
+        if rank < min(len(sample) - 1, len(strengths)):
+            notify(
+                f"{view.name} has rank {rank} in {view.shape[1]} channels, as after referencing "
+                "or Maxwell filtering. Such mixing hides each sensor's own distortion"
+            )
+
+
+@dataclass(frozen=True)
+class RecordingViews:
+    """Paired views of recordings, and what it takes to turn results back into MNE objects.
+
+    Attributes:
+        data: A row for each good sample, trial after trial, in SI units.
+        infos: Each view's ``mne.Info``.
+        good: (trials, times) which samples became rows.
+    """
+
+    data: ViewSet
+    infos: list[Any]
+    good: np.ndarray
+    first: _Recording
+
+    def _checked(self, components: Any) -> np.ndarray:
+        array = np.asarray(components, np.float64)
+        if array.ndim != 2 or len(array) != len(self.data):
+            raise InputError(f"components has shape {array.shape}, not ({len(self.data)}, K)")
+        return array
+
+    def to_mne(self, components: Any) -> Any:
+        """(rows, K) components as a Raw, an Epochs or a list of Evoked, like the source."""
+        import mne
+
+        array, first = self._checked(components), self.first
+        # Zero, not NaN, in bad spans: filters would smear NaN, and the annotations mark them.
+        values = np.zeros((*self.good.shape, array.shape[1]))
+        values[self.good] = array
+        values = values.transpose(0, 2, 1)
+        names = [f"shared_{k + 1}" for k in range(array.shape[1])]
+        info = mne.create_info(names, first.info["sfreq"], "misc")
+        info.set_meas_date(first.info["meas_date"])
+        source, tmin = first.source, first.times[0]
+        with mne.use_log_level("error"):
+            if first.kind == "evoked":
+                return [
+                    mne.EvokedArray(trial, info, tmin, source[n].comment, source[n].nave)
+                    for trial, n in zip(values, first.trials, strict=True)
+                ]
+            if first.kind == "epochs":
+                kept = source[[source.selection.tolist().index(trial) for trial in first.trials]]
+                return mne.EpochsArray(
+                    values, info, kept.events, tmin, kept.event_id,
+                    metadata=kept.metadata, selection=kept.selection, on_missing="ignore",
+                )  # fmt: skip
+            raw = mne.io.RawArray(values[0], info, source.first_samp)
+            edges = np.flatnonzero(np.diff(np.r_[True, self.good[0], True])) / info["sfreq"]
+            notes = source.annotations
+            raw.annotations.append(notes.onset, notes.duration, notes.description)
+            raw.annotations.append(
+                raw.first_time + edges[::2],
+                np.diff(edges)[::2],
+                ["BAD_left_out"] * (len(edges) // 2),
+            )
+            return raw
+
+    def patterns(self, components: Any) -> dict[str, Any]:
+        """How (rows, K) components show at each view's sensors, as an Evoked by view name.
+
+        A pattern is the regression of the channels on the standardised components, so it is in
+        the channels' units. Component k lies at time k: ``plot_topomap(times=[1, 2])``.
+        """
+        import mne
+
+        array, patterns = self._checked(components), {}
+        for name, view, info in zip(self.data.names, self.data.views, self.infos, strict=True):
+            rows = np.isfinite(array).all(1) & np.isfinite(view).all(1)
+            scores = (array[rows] - array[rows].mean(0)) / array[rows].std(0)
+            weights = np.linalg.lstsq(scores, view[rows] - view[rows].mean(0))[0]
+            numbered = mne.Info(info.copy(), sfreq=1.0)
+            patterns[name] = mne.EvokedArray(weights.T, numbered, 1, name, verbose="error")
+        return patterns
+
+
+def _groups(recording: _Recording, block_seconds: float | None) -> np.ndarray:
+    """(trials, times) the trial of each sample, or its block of time where trials are few."""
+    n_trials, _, n_times = recording.values.shape
+    if block_seconds is None and n_trials >= _MIN_TRIALS:
+        return np.repeat(recording.trials[:, None], n_times, 1)
+    if block_seconds is not None and block_seconds <= 0:
+        raise InputError(f"block_seconds must be above 0, not {block_seconds}")
+    rate = recording.info["sfreq"]
+    length = rate * (block_seconds or min(_BLOCK_SECONDS, n_times / rate / _MIN_BLOCKS))
+    # Responses at one latency are alike in every trial, so a block spans the trials.
+    return np.tile(np.arange(n_times) // max(2, round(length)), (n_trials, 1))
+
+
+def _open_all(source: Any) -> tuple[list[_Recording], list[str], list[str]]:
+    """Each source's recording, name, and the channels named after a colon in its path."""
+    recordings, names, parts = [], [], []
+    opened: dict[Path, _Recording] = {}
+    for number, item in enumerate(source):
+        if isinstance(item, str | Path):
+            file = Source.parse(item)
+            if file.path not in opened:
+                opened[file.path] = _Recording.of(open_recording(file.path), str(file.path))
+            recordings.append(opened[file.path])
+            names.append(file.stem)
+            parts.append(file.part)
+        else:
+            recordings.append(_Recording.of(item, f"recording {number}"))
+            names.append(f"recording{number}")
+            parts.append("")
+    return recordings, names, parts
+
+
+def _are_conditions(source: Sequence[Any], ch_types: Sequence[str]) -> bool:
+    """Whether a list is what ``mne.read_evokeds`` gives: one recording with several views."""
+    import mne
+
+    return (
+        all(isinstance(s, mne.Evoked) and s.ch_names == source[0].ch_names for s in source)
+        and len(set(ch_types or _data_types(source[0].info))) > 1
+    )
+
+
+def read_recordings(
+    source: Any, ch_types: str | Sequence[str] | None = None, block_seconds: float | None = None
+) -> RecordingViews:
+    """Pair the channel types of one recording, or several recordings. See ``MNEViews``."""
+    import mne
+
+    wanted = [ch_types] if isinstance(ch_types, str) else list(ch_types or [])
+    is_list = isinstance(source, list | tuple)
+    if is_list and not source:
+        raise InputError("Give a recording, or a list of them")
+    sources = (
+        [source] if not is_list else [list(source)] if _are_conditions(source, wanted) else source
+    )
+    recordings, names, parts = _open_all(sources)
+    if len(recordings) == 1:
+        names = parts = wanted or (
+            parts[0].split(",") if parts[0] else _data_types(recordings[0].info)
+        )
+        if len(parts) < 2:
+            raise InputError(
+                f"{recordings[0].origin} gives one view ({some(parts)}). Add a recording, or name "
+                "two sets of channels, by type, name or pattern, as in ch_types=['A*', 'B*']"
+            )
+        recordings *= len(parts)
+    elif len(wanted) not in (0, 1, len(recordings)):
+        raise InputError(f"Give one of ch_types, or one for each of {len(recordings)} recordings")
+    else:
+        parts = wanted * (len(recordings) // len(wanted)) if wanted else parts
+        names = parts if all(r is recordings[0] for r in recordings) and all(parts) else names
+    picks = [
+        _picks(r, part or ",".join(_data_types(r.info)))
+        for r, part in zip(recordings, parts, strict=True)
+    ]
+    every = np.concatenate(picks)
+    if all(r is recordings[0] for r in recordings) and len(set(every)) < len(every):
+        raise InputError(f"{recordings[0].origin}: the views {some(parts)} have channels in common")
+    recordings = _common_trials(recordings)
+    first = recordings[0]
+    values = [r.values[:, p].transpose(0, 2, 1) for r, p in zip(recordings, picks, strict=True)]
+    good = ~np.any([np.isnan(trials).all(2) for trials in values], 0)
+    if not good.all():
+        notify(f"Left out {np.sum(~good)} of {good.size} samples, which lie in bad spans")
+    trial, time = np.nonzero(good)
+    times = first.times.round(9)
+    ids = times[time]
+    if first.kind != "raw":
+        ids = (first.trials[trial].astype(str) + ":" + times.astype(str)[time]).astype(object)
+    infos = [
+        mne.pick_info(r.info, p, verbose="error") for r, p in zip(recordings, picks, strict=True)
+    ]
+    keys = {"id": ids}
+    views = [
+        View(trials[good], name, f"{r.origin} ({name})", info.ch_names, keys)
+        for trials, name, r, info in zip(values, names, recordings, infos, strict=True)
+    ]
+    labels = first.conditions[trial] if len(set(first.conditions)) > 1 else None
+    data = pair_views(views, labels=labels, groups=_groups(first, block_seconds)[good])
+    for view in views:
+        _mention_rank(view)
+    return RecordingViews(data, infos, good, first)

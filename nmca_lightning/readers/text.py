@@ -1,0 +1,116 @@
+"""CSV, TSV and space-padded text, plain or compressed."""
+
+import bz2
+import csv
+import gzip
+import lzma
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+
+from nmca_lightning.cells import MISSING_TEXT, decimal_mark, is_number
+from nmca_lightning.errors import InputError
+from nmca_lightning.readers.grid import HEAD_ROWS, find_layout, make_table
+from nmca_lightning.readers.source import Options, Source, reading
+from nmca_lightning.streams import MAX_VALUES, check_size
+from nmca_lightning.tables import Table
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_MAX_LINE_CHARACTERS = 2**26
+
+
+def _open(path: Path, encoding: str) -> IO[str]:
+    if path.suffix.lower() != ".zip":
+        return _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=encoding)
+    members = [member for member in zipfile.Path(path).iterdir() if member.is_file()]
+    if len(members) != 1:
+        raise InputError(f"{path} holds {len(members)} files, not one; unpack it")
+    return members[0].open("r", encoding=encoding)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if '"' not in line:
+        return line.split() if separator == " " else [*map(str.strip, line.split(separator))]
+    line = line.strip().replace("\t", " ") if separator == " " else line
+    return [*map(str.strip, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))]
+
+
+def _separator(lines: list[str]) -> str:
+    """The separator that yields the most numbers; in a tie, the one least likely to be text."""
+    sample = [line[:200] for line in lines if line.strip()][-12:]
+
+    def score(separator: str) -> tuple[int, bool]:
+        rows = [_cells(line, separator) for line in sample]
+        splits = separator != " " and sum(len(row) > 1 for row in rows) > len(rows) / 2
+        return sum(is_number(cell) for row in rows for cell in row), splits
+
+    found = [mark for mark in "\t;|, " if any(mark in line for line in sample)]
+    return found[0] if len(found) == 1 and found != [" "] else max([*found, "\t"], key=score)
+
+
+def _check_complete(lines: Iterable[str], start: int, separator: str, width: int, at: str) -> None:
+    """pandas pads a short line with gaps, which would hide a cut file or shifted columns."""
+    for number, line in enumerate(islice(lines, start, None), start + 1):
+        fields = len(line.split()) if separator == " " else line.count(separator) + 1
+        if fields < width and line.strip(f"`{separator} \n") and line.count('"') % 2 == 0:
+            raise InputError(
+                f"{at}: line {number} has {fields} of {width} fields; is the file cut short?"
+            )
+
+
+def _read(path: Path, options: Options) -> Table:
+    origin = str(path)
+    with _open(path, options.encoding) as file:
+        lines = list(islice(iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), HEAD_ROWS))
+    if any("\0" in line or len(line) == _MAX_LINE_CHARACTERS for line in lines):
+        raise UnicodeError
+    separator = _separator(lines)
+    # numpy.savetxt writes its header as a comment.
+    head = [_cells(line.removeprefix("# "), separator) for line in lines]
+    layout = find_layout(head, origin, options.header)
+    names, body = layout.names, [row for row in head[layout.start :] if any(row)]
+    if not body:
+        raise InputError(f"{origin} has no data rows")
+    if names and len(names) == len(body[0]) - 1 and any(row[-1] for row in body):
+        names = ["", *names]  # R gives its row names no header cell.
+    width = max(len(body[0]), len(names or []))
+    cells = (cell for row in body for cell in row)
+    decimal = options.decimal or decimal_mark(cells, origin, separator)
+    with _open(path, options.encoding) as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+        warnings.simplefilter("error", pd.errors.ParserWarning)
+        frame = pd.read_csv(
+            file,
+            sep=r"\s+" if separator == " " else separator,
+            skipinitialspace=True,
+            skiprows=layout.start,
+            names=range(width),
+            index_col=False,
+            decimal=decimal,
+            na_values=[*MISSING_TEXT, *options.missing_text],
+            dtype={0: str} if any(re.fullmatch(r"0\d+", row[0]) for row in body) else None,
+            nrows=MAX_VALUES // width + 1,
+        )
+    check_size(frame.shape, origin)
+    needed = max((c + 1 for c, name in enumerate(names or []) if name), default=width)
+    if frame.iloc[:, needed - 1].hasnans:
+        with _open(path, options.encoding) as file:
+            _check_complete(file, layout.start, separator, needed, origin)
+    return make_table(frame, names, origin, options, decimal)
+
+
+def read_text(source: Source, options: Options) -> dict[str, Table]:
+    with reading(source.path, "a text table"):
+        try:
+            return {"": _read(source.path, options)}
+        except UnicodeError as error:
+            raise InputError(
+                f"{source.path} is not a table in {options.encoding.removesuffix('-sig')} text. "
+                "Give it the suffix of its format, save it as UTF-8, or set encoding"
+            ) from error
