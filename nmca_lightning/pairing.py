@@ -1,16 +1,20 @@
 """Which row of each view belongs to which sample."""
 
+import re
+import warnings
 from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 import pandas as pd
+from pandas.tseries.api import guess_datetime_format
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
-from nmca_lightning.view import UNNAMED, View
+from nmca_lightning.view import CHOSEN, UNNAMED, View
 
-_OR_POSITION = "or set by_position if the rows are already in the same order"
+_DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/. ]\w{1,9}[-/. ]\d{4}")
+_OR_POSITION = "or, for rows already in the same order, set by_position or pass plain arrays"
 
 
 def check_row_counts(counts: Sequence[int], names: Sequence[str]) -> None:
@@ -26,6 +30,30 @@ def comparable(ids: np.ndarray) -> pd.Index:
     if ids.dtype.kind == "f":
         return pd.Index([f"{value:.13g}" for value in ids])
     return pd.Index(ids.astype(str)).str.casefold().str.replace(r"^0+(?=\d+$)", "", regex=True)
+
+
+def _as_dates(ids: np.ndarray) -> pd.Index | None:
+    """The ids as dates, if they can be read as such in just one way."""
+    if ids.dtype.kind != "O" or not _DATE.match(ids[0]):
+        return None
+    readings = []
+    with warnings.catch_warnings(action="ignore"):
+        day_first = (False,) if ids[0][:4].isdigit() else (False, True)
+        for form in {guess_datetime_format(ids[0], first) for first in day_first} - {None}:
+            readings.append(pd.to_datetime(ids, format=form, errors="coerce", utc=True))
+    whole = [dates for dates in readings if not dates.hasnans and dates.is_unique]
+    return whole[0] if len(whole) == 1 else None
+
+
+def _spelled_alike(columns: list[np.ndarray]) -> list[pd.Index]:
+    if all(ids.dtype.kind == "i" for ids in columns):
+        return [pd.Index(ids) for ids in columns]
+    dates = [index for ids in columns if (index := _as_dates(ids)) is not None]
+    if len(dates) == len(columns):
+        return dates
+    loose = [comparable(ids) for ids in columns]
+    exact = (pd.Index(ids.astype(str)) for ids in columns)
+    return loose if all(index.is_unique for index in loose) else list(exact)
 
 
 def named_keys(view: View) -> list[str]:
@@ -90,10 +118,13 @@ def _same_order(ids: dict[View, np.ndarray]) -> bool:
     if all(other.keys is view.keys for other in ids):
         return True
     if all(_counts_rows(values) and len(values) == len(first) for values in ids.values()):
-        # One program counts from 0 and another from 1; a join would be off by a row.
-        if len({values[0] for values in ids.values()}) > 1:
-            notify("Paired rows by position, although some views count from 0 and some from 1")
-        return True
+        if len({values[0] for values in ids.values()}) == 1 or not all(map(named_keys, ids)):
+            return True
+        if not all(key.startswith(CHOSEN) for other in ids for key in named_keys(other)):
+            raise InputError(
+                f"The ids of {' and '.join(other.origin for other in ids)} count the rows, some "
+                f"from 0 and some from 1. Name the id_column to join by it, {_OR_POSITION}"
+            )
     if not all(np.array_equal(first, values) for values in ids.values()):
         return False
     # A few repeats are a fault; many are a subject or trial, whose rows follow in order.
@@ -105,11 +136,7 @@ def _same_order(ids: dict[View, np.ndarray]) -> bool:
 def _join(ids: dict[View, np.ndarray], n_views: int) -> tuple[np.ndarray, list[np.ndarray]]:
     for view, values in ids.items():
         _check_distinct(view, values)
-    indexes = [pd.Index(values) for values in ids.values()]
-    if any(values.dtype.kind != "i" for values in ids.values()):
-        loose = [comparable(values) for values in ids.values()]
-        distinct = all(index.is_unique for index in loose)
-        indexes = loose if distinct else [index.astype(str) for index in indexes]
+    indexes = _spelled_alike(list(ids.values()))
     every = indexes[0].append(indexes[1:n_views])
     is_new = ~every.duplicated()
     places = [index.get_indexer(every[is_new]) for index in indexes]
@@ -125,7 +152,7 @@ def _join(ids: dict[View, np.ndarray], n_views: int) -> tuple[np.ndarray, list[n
             other = next(other for other in ids if other is not view)
             raise InputError(
                 f"{view.origin} ({some(values, 2)}) and {other.origin} ({some(ids[other], 2)}) "
-                f"have no ids in common. Write them alike, name the id_column, {_OR_POSITION}"
+                f"have no ids in common. Write them alike, set id_column or samples_in, {_OR_POSITION}"
             )
         if not found[number].all():
             lacking = row_ids[~found[number]]

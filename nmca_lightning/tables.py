@@ -10,7 +10,7 @@ import pandas as pd
 from nmca_lightning.cells import is_missing, role_of, to_number, words
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
-from nmca_lightning.view import UNNAMED, View
+from nmca_lightning.view import CHOSEN, UNNAMED, View
 
 _NUMERIC = "fiubc"
 _DRESSED_NUMBER = re.compile(r"[^\w\s]{0,2} ?\d[\d.,]* ?[^\w\s]?")
@@ -84,7 +84,7 @@ class Table:
         self.keys: dict[str, np.ndarray] = {}
         self.id_columns: list[int] = []
         for column in id_columns:
-            self._add_key(column, f"id {len(self.keys)}")
+            self._add_key(column, f"{CHOSEN}{len(self.keys)}")
         if not id_columns and frame.size:
             self._find_keys()
             index = index_keys(frame.index) if indexed else {}
@@ -140,7 +140,8 @@ class Table:
             return False
         n_distinct = len(set(ids))
         varied = n_distinct == len(ids) or (column == 0 and n_distinct > len(ids) / 2)
-        return varied and np.mean([self._is_numeric(text) for text in ids[:100]]) < 0.5
+        is_padded = any(re.fullmatch(r"0\d+", text) for text in ids[:100])
+        return varied and (is_padded or np.mean([*map(self._is_numeric, ids[:100])]) < 0.5)
 
     def _is_numeric(self, text: str) -> bool:
         return to_number(text, self.decimal) is not None or bool(_DRESSED_NUMBER.fullmatch(text))
@@ -205,14 +206,13 @@ class Table:
 
 def find_shared_ids(tables: Sequence[Table]) -> None:
     """Take first columns for ids where two tables hold the same distinct whole numbers there."""
-    whole = [t for t in tables if len(t.frame) >= _MIN_TELLING_ROWS and t.kinds[:1] == ["i"]]
+    firsts = {t: t._ids(0) for t in tables if len(t.frame) >= _MIN_TELLING_ROWS and t.kinds}
+    whole = [table for table, ids in firsts.items() if ids.dtype.kind == "i"]
     for table, other in permutations(whole, 2):
         if set(table.keys) - {UNNAMED} or 0 in table.id_columns:
             continue
-        mine, theirs = set(table._ids(0).tolist()), set(other._ids(0).tolist())
-        if (
-            words(table.title(0)) == words(other.title(0))
-            and len(mine) > 0.9 * len(table.frame)
-            and len(mine & theirs) > min(len(mine), len(theirs)) / 2
-        ):
+        mine, theirs = pd.unique(firsts[table]), pd.unique(firsts[other])
+        needed = 0.5 if words(table.title(0)) == words(other.title(0)) else 0.9
+        shared = np.isin(mine, theirs).sum() / min(len(table.frame), len(other.frame))
+        if len(mine) > 0.9 * len(table.frame) and shared > needed:
             table._take_for_ids(0)

@@ -7,6 +7,8 @@ import numpy as np
 
 # The key of row numbers that nobody named: weaker evidence of a row's identity than an id.
 UNNAMED = ""
+# How the keys of columns that the user named as ids begin.
+CHOSEN = "chosenid"
 
 
 @dataclass(frozen=True, eq=False)

@@ -147,6 +147,8 @@ def _hdf5_members(
 
     if depth > 8:
         raise InputError(f"{path}:{name} is nested too deeply, or contains itself")
+    if "pandas_type" in item.attrs:
+        raise InputError(f"{path} is a pandas store, whose ids are not read; save it as Parquet")
     matlab_class = item.attrs.get("MATLAB_class")
     if isinstance(item, h5py.Group):
         if "MATLAB_sparse" in item.attrs:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nmca_lightning.cells import to_number
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify
+from nmca_lightning.notices import notify, some
 from nmca_lightning.readers.arrays import open_hdf5, open_matlab, open_npy, open_npz
 from nmca_lightning.readers.files import ArrayFile, TableFile
 from nmca_lightning.readers.meeg import RECORDING_SUFFIXES, read_recordings
@@ -121,6 +121,8 @@ def read_views(
     with ExitStack() as stack:
         distinct = {source.path: source for source in [*sources, *named.values()]}
         files = {path: _open(source, options, stack) for path, source in distinct.items()}
+        if unknown := [name for name in id_columns if name not in options.ids_found]:
+            raise InputError(f"The id_column {some(unknown)} is in none of {some([*files])}")
         find_shared_ids(
             [t for f in files.values() if isinstance(f, TableFile) for t in f.tables.values()]
         )

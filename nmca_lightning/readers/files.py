@@ -104,6 +104,7 @@ class ArrayFile:
         self.id_names = [name for name in vectors if name in options.id_columns] or [
             name for name in vectors if role_of(name.rpartition("/")[2]) == "id"
         ]
+        options.ids_found.update(self.id_names)
         self._keys = cache(lambda name: {"id": self._flat(name)})
 
     def _origin(self, name: str) -> str:
@@ -137,7 +138,7 @@ class ArrayFile:
         return self.variables[name].is_matrix and name not in self.taken
 
     def _keys_for(self, name: str, length: int) -> dict[str, np.ndarray]:
-        """The ids that fit an axis: the variable's own (``meg_ids``, ``meg/ids``), or common ones."""
+        """The ids that fit an axis: its own (``meg_ids``, ``meg/ids``), or the file's."""
         fitting = [n for n in self.id_names if max(self.variables[n].shape) == length]
         if len(fitting) > 1:
             group = name.rpartition("/")[0]

@@ -1,11 +1,11 @@
 """Where the header and the data lie in the cells of a text file or a sheet."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise
 
-import numpy as np
 import pandas as pd
 
 from nmca_lightning.cells import is_missing, is_number, role_of, to_number, words
@@ -31,34 +31,24 @@ def _is_word(cell: str) -> bool:
 
 
 def _rises(cells: Sequence[str]) -> bool:
-    """Whether numbers run like column numbers or wavelengths, too regularly for chance."""
-    # Some exports restart the count for a last column of labels.
-    if len(cells) > 1 and list(cells) in (
-        [*map(str, range(len(cells)))],
-        [*map(str, range(max(3, len(cells) - 1))), "0"],
-    ):
-        return len(cells) > 3
-    last = -np.inf
-    for cell in cells:
-        number = to_number(cell, "." if "," not in cell else ",")
-        if number is None or number <= last:
-            return False
-        last = number
-    return len(cells) >= 8
+    """Whether numbers run like wavelengths or sample numbers, for too long to be chance."""
+    pairs = pairwise(to_number(cell, "," if "," in cell else ".") for cell in cells)
+    return len(cells) >= 8 and all(a is not None and b is not None and a < b for a, b in pairs)
 
 
 def _numbers_are_names(rows: list[list[str]], numeric: list[int]) -> bool:
     """Whether a first row of numbers is a header."""
-    first, *rest = rows
+    first, *rest = [row for row in rows if any(row)]
     if not rest:
         return False
-    if first[0] and role_of(first[0]) is not None:
+    if words(first[0]) and role_of(first[0]):
         return True
-    below = [row[0] for row in rest if any(row)]
+    below = [row[0] for row in rest]
     if not first[0] and all(below) and len(set(below)) == len(below):
         return 0 not in numeric or all(map(str.isdigit, below))
-    cells = [first[c] for c in numeric]
-    if len(cells) > 1 and cells == [*map(str, range(len(cells)))]:
+    cells, counting = [first[c] for c in numeric], [*map(str, range(len(numeric)))]
+    # pandas numbers the columns from 0, and starts again for labels that were joined on.
+    if cells in (counting, [*counting[:-1], "0"]) and cells[1:2] == ["1"]:
         return len(cells) > 3 or not any(rest[0][c].lstrip("-").isdigit() for c in numeric)
     return _rises(cells) and not any(_rises([row[c] for c in numeric]) for row in rest[:3])
 
@@ -79,29 +69,24 @@ def find_layout(head: list[list[str]], origin: str, header: bool | None) -> Layo
         has_header = not recurs if header is None else header
         return Layout(head[top] if has_header else None, top + has_header)
 
-    def count(number: int, test: object) -> int:
-        return sum(map(test, (rows[number][c] for c in numeric)))  # type: ignore[call-overload]
+    def share(number: int, test: Callable[[str], bool]) -> float:
+        return sum(test(rows[number][c]) for c in numeric) / len(numeric)
 
-    start = next((n for n in filled if count(n, is_number) > len(numeric) / 2), filled[0])
-    above = [number for number in filled if number < start]
-    top = max(above, key=lambda n: len({rows[n][c] for c in numeric} - {""}), default=None)
-    if top is not None and (header is False or count(top, _is_word) < len(numeric) / 2):
-        top = None
-    if top is None and header is not False:
-        if header or _numbers_are_names(rows[start:], numeric):
-            if not header:
-                notify(f"{origin}: took {some(head[start], 3)} for a header; set header if not")
-            return Layout(head[start], start + 1)
-    # Rows of few numbers under the header are data with gaps; rows of words are units or notes.
-    for number in range(0 if top is None else top + 1, start):
-        if not count(number, _is_word) and (top is not None or len(head[number]) == width):
-            if (
-                top is not None
-                or count(number, is_number)
-                or any(map(is_missing, filter(None, rows[number])))
-            ):
-                return Layout(None if top is None else head[top], number)
-    return Layout(None if top is None else head[top], start)
+    def could_be_data(number: int) -> bool:
+        """Rows of gaps are data; titles, notes and units are not."""
+        row = head[number]
+        is_title = bool(row) and _is_word(row[0]) and not any(row[1:])
+        return len(row) == width > 1 and not share(number, _is_word) and not (is_title and top < 0)
+
+    start = next((number for number in filled if share(number, is_number) > 0.5), filled[0])
+    worded = [n for n in filled if n < start and header is not False and share(n, _is_word) >= 0.5]
+    top = max(worded, key=lambda n: len({rows[n][c] for c in numeric} - {""}), default=-1)
+    if top >= 0 or not (header or (header is None and _numbers_are_names(rows[start:], numeric))):
+        start = next(filter(could_be_data, range(top + 1, start)), start)
+        return Layout(head[top] if top >= 0 else None, start)
+    if not header:
+        notify(f"{origin}: took {some(head[start], 3)} for a header; set header if it is not")
+    return Layout(head[start], start + 1)
 
 
 def find_columns(part: str, names: list[str] | None, width: int, origin: str) -> list[int]:
@@ -146,17 +131,18 @@ def make_table(
     if not frame.size:
         raise InputError(f"{origin} has no data rows")
     if names is not None:
-        names = [name for name, _ in zip_longest(names, frame, fillvalue="")][: frame.shape[1]]
+        names = (names + [""] * frame.shape[1])[: frame.shape[1]]
     edges = {0, frame.shape[1] - 1} if names is None else {c for c, n in enumerate(names) if not n}
     if margins := [c for c in edges if frame.iloc[:, c].isna().all()]:
         kept = [c for c in range(frame.shape[1]) if c not in margins]
         names = names and [names[c] for c in kept]
         return make_table(frame.iloc[:, kept], names, origin, options, decimal, indexed)
-    id_columns = [
-        column
-        for name in options.id_columns
-        for column in find_columns(name, names, frame.shape[1], origin)
-    ]
+    id_columns = []
+    for name in options.id_columns:
+        # Files may call their ids differently; read_views checks that some file has each name.
+        with suppress(InputError):
+            id_columns += find_columns(name, names, frame.shape[1], origin)
+            options.ids_found.add(name)
     last = frame.iloc[:, 0].last_valid_index() if frame.dtypes.iloc[0].kind == "O" else None
     if not indexed and last is not None:
         first_cells = frame.iloc[:, 0]

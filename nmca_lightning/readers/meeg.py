@@ -218,14 +218,12 @@ class RecordingViews:
                     metadata=kept.metadata, selection=kept.selection, on_missing="ignore",
                 )  # fmt: skip
             raw = mne.io.RawArray(values[0], info, source.first_samp)
-            edges = np.flatnonzero(np.diff(np.r_[True, self.good[0], True])) / info["sfreq"]
             notes = source.annotations
             raw.annotations.append(notes.onset, notes.duration, notes.description)
-            raw.annotations.append(
-                raw.first_time + edges[::2],
-                np.diff(edges)[::2],
-                ["BAD_left_out"] * (len(edges) // 2),
-            )
+            unmarked = ~self.good[0] & ~np.isnan(first.values[0]).all(0)
+            edges = np.flatnonzero(np.diff(np.r_[False, unmarked, False])) / info["sfreq"]
+            for start, stop in edges.reshape(-1, 2):
+                raw.annotations.append(raw.first_time + start, stop - start, "BAD_other_view")
             return raw
 
     def patterns(self, components: Any) -> dict[str, Any]:

@@ -20,25 +20,32 @@ def _overlap(ids: Sequence[np.ndarray | None]) -> bool:
     return all(len(first & other) > min(len(first), len(other)) / 2 for other in others)
 
 
+def _ambiguous(found: Sequence[Found]) -> InputError:
+    sizes = ", ".join(f"{item.view.origin} is {item.view.shape}" for item in found)
+    return InputError(
+        f"Samples could be rows or columns: {sizes}. Set samples_in to 'rows' or 'columns'"
+    )
+
+
 def _flips_by_ids(found: Sequence[Found]) -> list[bool] | None:
-    rows = [item.view.row_ids if item.view.keys else None for item in found]
-    if all(ids is None for ids in rows):
-        return None
+    """Which views to turn so that their ids meet; None where ids do not settle it."""
+    keyed, counts = [bool(item.view.keys) for item in found], [len(item.view) for item in found]
+    as_stored = [False] * len(found)
+    if not all(keyed) or len(set(counts)) == 1:
+        return as_stored if any(keyed) and len(set(counts)) == 1 else None
+    rows = [item.view.row_ids if named_keys(item.view) else None for item in found]
     columns = [item.column_keys.get("id") for item in found]
-    same_count = len({len(item.view) for item in found}) == 1
-    same_width = len({item.view.shape[1] for item in found}) == 1
-    named = [ids if named_keys(item.view) else None for item, ids in zip(found, rows, strict=True)]
-    # Row names that cannot be the ids of shared samples may be those of features.
-    if not (same_count and not same_width) and _overlap(named):
-        return [False] * len(found)
-    for anchor in (named[0], columns[0]) if not same_count else ():
-        flips = [not _overlap([anchor, ids]) for ids in named]
-        crossed = [c if flip else r for r, c, flip in zip(named, columns, flips, strict=True)]
-        if _overlap([anchor, *crossed]) and all(ids is not None for ids in rows):
+    if _overlap(rows):
+        # As when RNA and a few proteins, named after the same genes, are given for many cells.
+        if 2 * min(counts) < min(max(counts), found[0].view.shape[1]) and _overlap(columns):
+            raise _ambiguous(found)
+        return as_stored
+    for anchor in (rows[0], columns[0]):
+        flips = [not _overlap([anchor, ids]) for ids in rows]
+        crossed = [c if flip else r for r, c, flip in zip(rows, columns, flips, strict=True)]
+        if _overlap([anchor, *crossed]):
             return flips
-    if all(ids is not None for ids in rows) or any(item.is_table for item in found):
-        return None if not same_count and any(ids is None for ids in rows) else [False] * len(found)
-    return None
+    return as_stored
 
 
 def _flips_by_shape(found: Sequence[Found], hints: Collection[int]) -> list[bool]:
@@ -59,10 +66,7 @@ def _flips_by_shape(found: Sequence[Found], hints: Collection[int]) -> list[bool
         # (1000, 5) and (999, 5) is a lost row, not five samples.
         counts = set()
     if len(counts) > 1:
-        sizes = ", ".join(f"{item.view.origin} is {item.view.shape}" for item in found)
-        raise InputError(
-            f"Samples could be rows or columns: {sizes}. Set samples_in to 'rows' or 'columns'"
-        )
+        raise _ambiguous(found)
     if not counts:
         return [False] * len(found)
     flips = [shape[0] not in counts for shape in shapes]

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nmca_lightning.errors import InputError
@@ -14,7 +14,7 @@ COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip")
 
 @dataclass(frozen=True)
 class Options:
-    """The settings of ``read_views`` that reach the readers."""
+    """The settings of ``read_views`` that reach the readers, and the id columns they found."""
 
     id_columns: tuple[str, ...] = ()
     missing_text: tuple[str, ...] = ()
@@ -22,6 +22,7 @@ class Options:
     decimal: str | None = None
     encoding: str = "utf-8-sig"
     stream_above_mb: float = 256
+    ids_found: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

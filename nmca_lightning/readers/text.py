@@ -42,16 +42,17 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _separator(lines: list[str]) -> str:
-    """The separator that yields the most numbers; in a tie, the one least likely to be text."""
+    """The separator that splits most lines. Commas and spaces also occur inside cells."""
     sample = [line[:200] for line in lines if line.strip()][-12:]
+    marks = [mark for mark in "\t;|," if 2 * sum(mark in line for line in sample) > len(sample)]
+    marks = marks or ["\t"]  # A single column, unless spaces split it.
+    if marks in (["\t"], [","]) and not any("\t" in line.strip() for line in sample):
+        marks += [" "] * any(" " in line.strip() for line in sample)
 
-    def score(separator: str) -> tuple[int, bool]:
-        rows = [_cells(line, separator) for line in sample]
-        splits = separator != " " and sum(len(row) > 1 for row in rows) > len(rows) / 2
-        return sum(is_number(cell) for row in rows for cell in row), splits
+    def n_numbers(mark: str) -> int:
+        return sum(is_number(cell) for line in sample for cell in _cells(line, mark))
 
-    found = [mark for mark in "\t;|, " if any(mark in line for line in sample)]
-    return found[0] if len(found) == 1 and found != [" "] else max([*found, "\t"], key=score)
+    return max(marks, key=n_numbers) if len(marks) > 1 else marks[0]
 
 
 def _check_complete(lines: Iterable[str], start: int, separator: str, width: int, at: str) -> None:
