@@ -85,9 +85,8 @@ def compare(folder: Path, kind: str, megabytes: float) -> None:
     ours = partial(read_views, paths, stream_above_mb=np.inf)
     library, product = best_times([lambda: [bare(path) for path in paths], ours])
     size = paths[0].stat().st_size / 1e6
-    print(
-        f"| {kind} | {size:.1f} | {library * 1e3:.1f} | {product * 1e3:.1f} | {product / library:.2f} |"
-    )
+    times = f"{library * 1e3:.2f} | {product * 1e3:.2f}"
+    print(f"| {kind} | {size:.1f} | {times} | {product / library:.2f} |", flush=True)
     for path in paths:
         path.unlink()
 

@@ -152,7 +152,8 @@ def _join(ids: dict[View, np.ndarray], n_views: int) -> tuple[np.ndarray, list[n
             other = next(other for other in ids if other is not view)
             raise InputError(
                 f"{view.origin} ({some(values, 2)}) and {other.origin} ({some(ids[other], 2)}) "
-                f"have no ids in common. Write them alike, set id_column or samples_in, {_OR_POSITION}"
+                f"have no ids in common. Write them alike, set id_column or samples_in, "
+                f"{_OR_POSITION}"
             )
         if not found[number].all():
             lacking = row_ids[~found[number]]

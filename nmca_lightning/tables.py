@@ -141,7 +141,7 @@ class Table:
         n_distinct = len(set(ids))
         varied = n_distinct == len(ids) or (column == 0 and n_distinct > len(ids) / 2)
         is_padded = any(re.fullmatch(r"0\d+", text) for text in ids[:100])
-        return varied and (is_padded or np.mean([*map(self._is_numeric, ids[:100])]) < 0.5)
+        return varied and (is_padded or 2 * sum(map(self._is_numeric, ids[:100])) < len(ids[:100]))
 
     def _is_numeric(self, text: str) -> bool:
         return to_number(text, self.decimal) is not None or bool(_DRESSED_NUMBER.fullmatch(text))

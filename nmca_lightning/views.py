@@ -89,7 +89,7 @@ def _real_array(values: Any, origin: str) -> Any:
             values = values.float()
         values = values.to_dense()
     elif np.ma.isMaskedArray(values):
-        values = values.astype(np.result_type(values, np.float32)).filled(np.nan)
+        values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
     try:
         array = values if isinstance(values, Stream) else np.asarray(values)
         if array.dtype.kind not in "fiuc" and not isinstance(array, Stream):
@@ -144,7 +144,9 @@ def _per_row(values: Any, name: str) -> View:
 
 
 def _pick(values: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return values[places] if places.min() >= 0 else np.where(places < 0, None, values[places])
+    if places.min() < 0:
+        values = np.append(values.astype(object), [None])
+    return values[places]
 
 
 def _names(views: Sequence[Any]) -> list[str]:

@@ -26,10 +26,11 @@ def simulated(tmp_path_factory):
 
 
 def cca_errors(data):
-    """Each view's errors from five canonical variates, found by the textbook's QR method."""
+    """Each view's errors from five canonical variates of its 12 principal components."""
     train = data.split.train
     views = [view - view[train].mean(0) for view in data.data.views]
-    whiteners = [np.linalg.inv(np.linalg.qr(view[train], mode="r")) for view in views]
+    spectra = [np.linalg.eigh(view[train].T @ view[train]) for view in views]
+    whiteners = [axes[:, -12:] / np.sqrt(powers[-12:]) for powers, axes in spectra]
     eeg, meg = (view @ whitener for view, whitener in zip(views, whiteners, strict=True))
     left, _, right = np.linalg.svd(eeg[train].T @ meg[train])
     return errors_of([eeg @ left[:, :5], meg @ right[:5].T], data)

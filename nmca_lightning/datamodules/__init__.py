@@ -8,4 +8,12 @@ from nmca_lightning.datamodules.files import FileViews
 from nmca_lightning.datamodules.meeg import MNEViews
 from nmca_lightning.datamodules.synthetic import Synthetic
 
-__all__ = ["ArrayViews", "Digits", "Faces", "FileViews", "MNEViews", "MultiviewDataModule", "Synthetic"]
+__all__ = [
+    "ArrayViews",
+    "Digits",
+    "Faces",
+    "FileViews",
+    "MNEViews",
+    "MultiviewDataModule",
+    "Synthetic",
+]

@@ -155,8 +155,8 @@ def _hdf5_members(
             shape = (int(item.attrs["MATLAB_sparse"]), len(item["jc"]) - 1)
             yield name, Variable(shape, "f", load_sparse)
         else:
-            own = (k for k in item if not isinstance(item.get(k, getlink=True), h5py.ExternalLink))
-            yield from inside((key, item[key]) for key in own if not key.startswith("#"))
+            children = ((key, child) for key, child in item.items() if child is not None)
+            yield from inside((key, child) for key, child in children if key[0] != "#")
     elif not isinstance(item, h5py.Dataset) or not item.shape or "MATLAB_empty" in item.attrs:
         return
     elif matlab_class == b"cell":
@@ -208,8 +208,6 @@ def open_matlab(source: Source, options: Options) -> Iterator[Variables]:
         with open_hdf5(source, options) as variables:
             yield variables
         return
-    for name, shape, _ in scipy.io.whosmat(source.path):
-        check_size(shape, f"{source.path}:{name}")
     contents = scipy.io.loadmat(source.path)
     own = (name for name in contents if not name.startswith("__"))
     yield dict(member for name in own for member in _v5_members(name, contents[name]))

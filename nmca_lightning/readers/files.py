@@ -52,6 +52,8 @@ class TableFile:
         sheet, _, columns = source.part.partition("!")
         if named := [name for name in self.tables if name and name.casefold() == sheet.casefold()]:
             return named, columns
+        if len(self.tables) == 1:
+            return list(self.tables), source.part
         with_numbers = [name for name, table in self.tables.items() if _has_numbers(table)]
         return with_numbers or list(self.tables), source.part
 
