@@ -125,6 +125,11 @@ def test_headers_of_numbers_and_text_without_one():
     assert [view.channels for view in views[1:]] == [None, [*"xyz"], ["400", "410", "450"]]
 
 
+def test_a_single_column_with_decimal_commas():
+    PARTNER[["p"]].to_csv("b.csv", sep=";", decimal=",", index=False)
+    assert_views(read_views([save("a.csv", CSV), "b.csv"]), A, B[:, :1])
+
+
 def test_an_empty_row_without_ids_is_a_missing_view_or_a_spacer():
     lines = pd.DataFrame(A, columns=[*"xyz"]).to_csv(index=False).splitlines()
     np.save("b.npy", B)

@@ -33,7 +33,7 @@ class Variable:
 
     @property
     def is_vector(self) -> bool:
-        return sum(size > 1 for size in self.shape) == 1
+        return self.kind != "V" and sum(size > 1 for size in self.shape) == 1
 
     @property
     def is_matrix(self) -> bool:

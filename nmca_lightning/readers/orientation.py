@@ -29,10 +29,11 @@ def _ambiguous(found: Sequence[Found]) -> InputError:
 
 def _flips_by_ids(found: Sequence[Found]) -> list[bool] | None:
     """Which views to turn so that their ids meet; None where ids do not settle it."""
-    keyed, counts = [bool(item.view.keys) for item in found], [len(item.view) for item in found]
-    as_stored = [False] * len(found)
-    if not all(keyed) or len(set(counts)) == 1:
-        return as_stored if any(keyed) and len(set(counts)) == 1 else None
+    counts, as_stored = [len(item.view) for item in found], [False] * len(found)
+    if len(set(counts)) == 1:
+        return as_stored if any(named_keys(item.view) for item in found) else None
+    if not all(item.view.keys for item in found):
+        return None
     rows = [item.view.row_ids if named_keys(item.view) else None for item in found]
     columns = [item.column_keys.get("id") for item in found]
     if _overlap(rows):
@@ -48,11 +49,16 @@ def _flips_by_ids(found: Sequence[Found]) -> list[bool] | None:
     return as_stored
 
 
+def _could_turn(view: View) -> bool:
+    """A header of words over unnamed rows names channels, and images have their samples first."""
+    is_worded = not all(map(str.isdigit, view.channels or []))
+    return len(view.shape) == 2 and (bool(named_keys(view)) or not is_worded)
+
+
 def _flips_by_shape(found: Sequence[Found], hints: Collection[int]) -> list[bool]:
     shapes = [item.view.shape for item in found]
-    # A header over unnamed rows names channels, and an array of images has its samples first.
     axes = [
-        shape[:1] if len(shape) > 2 or (item.view.channels and not item.view.keys) else shape
+        shape if _could_turn(item.view) else shape[:1]
         for item, shape in zip(found, shapes, strict=True)
     ]
     counts = set.intersection(*map(set, axes))
@@ -68,6 +74,8 @@ def _flips_by_shape(found: Sequence[Found], hints: Collection[int]) -> list[bool
     if len(counts) > 1:
         raise _ambiguous(found)
     if not counts:
+        if len({shape[1:] for shape in shapes}) == 1:
+            notify("The views agree in columns, not rows; if those are samples, set samples_in")
         return [False] * len(found)
     flips = [shape[0] not in counts for shape in shapes]
     plain = [flip for flip, shape in zip(flips, shapes, strict=True) if shape[0] != shape[1]]

@@ -45,6 +45,8 @@ def _separator(lines: list[str]) -> str:
     """The separator that splits most lines. Commas and spaces also occur inside cells."""
     sample = [line[:200] for line in lines if line.strip()][-12:]
     marks = [mark for mark in "\t;|," if 2 * sum(mark in line for line in sample) > len(sample)]
+    if marks == [","] and "," not in lines[0] and all(is_number(x.strip()) for x in sample[1:]):
+        marks = []  # Decimal commas, under a header of one name.
     marks = marks or ["\t"]  # A single column, unless spaces split it.
     if marks in (["\t"], [","]) and not any("\t" in line.strip() for line in sample):
         marks += [" "] * any(" " in line.strip() for line in sample)
@@ -61,7 +63,8 @@ def _check_complete(lines: Iterable[str], start: int, separator: str, width: int
         fields = len(line.split()) if separator == " " else line.count(separator) + 1
         if fields < width and line.strip(f"`{separator} \n") and line.count('"') % 2 == 0:
             raise InputError(
-                f"{at}: line {number} has {fields} of {width} fields; is the file cut short?"
+                f"{at}: line {number} has {fields} of {width} fields. The file is cut short, "
+                "or the line is a note to remove"
             )
 
 
@@ -76,8 +79,9 @@ def _read(path: Path, options: Options) -> Table:
     head = [_cells(line.removeprefix("# "), separator) for line in lines]
     layout = find_layout(head, origin, options.header)
     names, body = layout.names, [row for row in head[layout.start :] if any(row)]
-    if not body:
+    if not body and len(lines) < HEAD_ROWS:
         raise InputError(f"{origin} has no data rows")
+    body = body or head[-1:]
     if names and len(names) == len(body[0]) - 1 and any(row[-1] for row in body):
         names = ["", *names]  # R gives its row names no header cell.
     width = max(len(body[0]), len(names or []))
