@@ -7,6 +7,7 @@ The second fits and predicts from an HDF5 pair of that size, and reports the pea
 """
 
 import argparse
+import resource
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,7 +19,9 @@ import numpy as np
 import pandas as pd
 import scipy.io
 
+import nmca_lightning
 from nmca_lightning import read_views
+from nmca_lightning.outputs import TableWriter
 
 WIDTH = 100
 
@@ -76,28 +79,63 @@ def best_times(calls: list[Callable[[], object]]) -> np.ndarray:
 
 
 def compare(folder: Path, kind: str, megabytes: float) -> None:
-    """A file of that size and a partner of two channels, both read whole."""
+    """A file of that size and a partner of two channels: by default, and with no streaming."""
     write, bare = FORMATS[kind]
     n_rows = max(1, round(megabytes * 1e3 / 8 / WIDTH)) * 1000
     paths = [folder / f"{name}.{kind}" for name in "ab"]
     for path, width in zip(paths, (WIDTH, 2), strict=True):
         write(path, np.random.default_rng(0).normal(size=(n_rows, width)))
-    ours = partial(read_views, paths, stream_above_mb=np.inf)
-    library, product = best_times([lambda: [bare(path) for path in paths], ours])
+    default = partial(read_views, paths)
+    whole = partial(default, stream_above_mb=np.inf)
+    library, *ours = best_times([lambda: [bare(path) for path in paths], default, whole])
+    ratios = " | ".join(f"{seconds / library:.2f}" for seconds in ours)
     size = paths[0].stat().st_size / 1e6
-    times = f"{library * 1e3:.2f} | {product * 1e3:.2f}"
-    print(f"| {kind} | {size:.1f} | {times} | {product / library:.2f} |", flush=True)
+    print(f"| {kind} | {size:.1f} | {library * 1e3:.2f} | {ratios} |", flush=True)
     for path in paths:
         path.unlink()
+
+
+def write_pair(path: Path, gigabytes: float) -> None:
+    """Two distorted views of two shared sources, in float32."""
+    rng, block = np.random.default_rng(0), 50_000
+    n_rows = max(1, round(gigabytes * 1e9 / (2 * 4 * WIDTH * block))) * block
+    with h5py.File(path, "w") as file:
+        views = [file.create_dataset(name, (n_rows, WIDTH), np.float32) for name in "ab"]
+        mixings = rng.normal(size=(2, 2, WIDTH))
+        for start in range(0, n_rows, block):
+            sources = rng.normal(size=(block, 2))
+            for view, mixing in zip(views, mixings, strict=True):
+                noise = rng.standard_normal((block, WIDTH), np.float32)
+                view[start : start + block] = np.tanh((sources @ mixing + noise) / 2)
+
+
+def fit_and_predict(folder: Path, gigabytes: float, model: str) -> None:
+    write_pair(folder / "pair.h5", gigabytes)
+    start = time.perf_counter()
+    views = read_views(folder / "pair.h5")
+    fit = nmca_lightning.SharedComponents(n_components=2, model=model, random_state=0).fit(views)
+    with TableWriter(folder / "shared.h5", len(views.data)) as writer:
+        writer.write(views.data.row_ids, {"shared": fit.shared(views)})
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts in KiB.
+    seconds = time.perf_counter() - start
+    print(f"{len(views.data)} rows in {seconds:.0f} s; peak memory {peak:.2f} GiB")
+    print("Held-out correlations:", fit.correlations_)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, nargs="+", default=[1.6, 500])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--stream-gigabytes", type=float)
+    parser.add_argument("--model", default="spline")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        print("| Format | MB | Library, ms | read_views, ms | Ratio |\n|---|---|---|---|---|")
+        if options.stream_gigabytes:
+            fit_and_predict(Path(folder), options.stream_gigabytes, options.model)
+            return
+        print(
+            "| Format | MB | Library, ms | Ratio | Ratio, never streamed |\n|---|---|---|---|---|"
+        )
         for megabytes in options.megabytes:
             for kind in options.formats:
                 if kind != "xlsx" or megabytes < 10:
