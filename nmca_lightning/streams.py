@@ -10,7 +10,7 @@ import numpy as np
 from nmca_lightning.errors import InputError
 
 MAX_VALUES = 2**30
-_BLOCK_BYTES = 2**22
+_BLOCK_BYTES = 2**23
 
 
 def check_size(shape: Sequence[int], origin: str) -> None:

@@ -58,6 +58,10 @@ TEXTS = {
     "ids last": TABLE.assign(ID=IDS).to_csv(index=False),
     "mark and line ends": "\ufeff" + CSV.replace("\n", "\r"),
     "title": f"Study 7,,,\nRate,250\n\n{CSV}",
+    **{
+        f"title and {end!r}": f"Study 7\n\n{CSV}".replace("\ns", "\n s").replace("\n", end)
+        for end in ("\r", "\r\n")
+    },
     "units": f"{HEADER}\n,mV,mV,K\n{BODY}",
     "empty rows and columns": CSV.replace("\n", ",,\n").replace("s7,", ",,,,,\n\ns7,") + ",,,,,\n",
     "totals": f"{CSV}Total,1,2,3\n",

@@ -10,22 +10,22 @@ import zipfile
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TextIO
 
 import pandas as pd
 
 from nmca_lightning.cells import MISSING_TEXT, decimal_mark, is_number
 from nmca_lightning.errors import InputError
 from nmca_lightning.readers.grid import HEAD_ROWS, find_layout, make_table
-from nmca_lightning.readers.source import Options, Source, reading
+from nmca_lightning.readers.source import COMPRESSIONS, Options, Source, reading
 from nmca_lightning.streams import MAX_VALUES, check_size
 from nmca_lightning.tables import Table
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_MAX_LINE_CHARACTERS = 2**26
+_MAX_BYTES, _MAX_LINE_CHARACTERS = 2**32, 2**26
 
 
-def _open(path: Path, encoding: str) -> IO[str]:
+def _open(path: Path, encoding: str) -> TextIO:
     if path.suffix.lower() != ".zip":
         return _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=encoding)
     members = [member for member in zipfile.Path(path).iterdir() if member.is_file()]
@@ -70,8 +70,13 @@ def _check_complete(lines: Iterable[str], start: int, separator: str, width: int
 
 def _read(path: Path, options: Options) -> Table:
     origin = str(path)
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path} is over 4 GiB; save it as .npy or HDF5, which stream from disk")
     with _open(path, options.encoding) as file:
         lines = list(islice(iter(lambda: file.readline(_MAX_LINE_CHARACTERS), ""), HEAD_ROWS))
+        # pandas reads a plain file on several threads, if given its path and no row limit. It
+        # miscounts lines that end in a bare CR, so those go through Python's translation.
+        is_plain = path.suffix.lower() not in COMPRESSIONS and file.newlines in ("\n", "\r\n")
     if any("\0" in line or len(line) == _MAX_LINE_CHARACTERS for line in lines):
         raise UnicodeError
     separator = _separator(lines)
@@ -91,7 +96,8 @@ def _read(path: Path, options: Options) -> Table:
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
         warnings.simplefilter("error", pd.errors.ParserWarning)
         frame = pd.read_csv(
-            file,
+            path.absolute() if is_plain else file,
+            encoding=options.encoding,
             sep=r"\s+" if separator == " " else separator,
             skipinitialspace=True,
             skiprows=layout.start,
@@ -100,7 +106,7 @@ def _read(path: Path, options: Options) -> Table:
             decimal=decimal,
             na_values=[*MISSING_TEXT, *options.missing_text],
             dtype={0: str} if any(re.fullmatch(r"0\d+", row[0]) for row in body) else None,
-            nrows=MAX_VALUES // width + 1,
+            nrows=None if is_plain else MAX_VALUES // width + 1,
         )
     check_size(frame.shape, origin)
     needed = max((c + 1 for c, name in enumerate(names or []) if name), default=width)
