@@ -1,0 +1,108 @@
+"""Tests of dependence between white components, on cosines of their ranks."""
+
+from itertools import combinations
+from math import comb
+
+import numpy as np
+from scipy.special import chdtri, ndtr
+
+from nmca_lightning.isa.signals import Groups, ranks, subsample, to_labels
+
+# Few cosines have the power against smooth dependence, and more of them against fine patterns.
+_ORDERS = (2, 4, 8)
+_FALSE_ALARMS = 1e-3
+# Mean squared contingencies: one too small to matter, and one that counts even in a slow signal.
+_NEGLIGIBLE, _UNMISTAKABLE = 0.005, 0.3
+_MAX_LAG = 50
+_SCREEN_ROWS, _MAX_PRODUCTS, _SCREEN_DEVIATIONS = 2000, 20_000, 7.0
+
+
+def _cosines(places: np.ndarray) -> np.ndarray:
+    """(components, orders, rows) functions that are orthonormal for uniform ``places``."""
+    frequencies = np.pi * np.arange(1, _ORDERS[-1] + 1, dtype=np.float32)[:, None]
+    return np.cos(frequencies * places.astype(np.float32)[:, None]) * np.float32(np.sqrt(2))
+
+
+def _redundancy(cosines: np.ndarray) -> np.ndarray:
+    """(D, D) how many rows of a time series are worth one independent row (Bartlett's formula)."""
+    slow = cosines[:, :2]
+    n_rows = slow.shape[-1]
+    lags = range(1, min(_MAX_LAG, n_rows // 10) + 1)
+    echoes = np.stack([np.vecdot(slow[..., lag:], slow[..., :-lag]) / n_rows for lag in lags])
+    return 1 + 2 * np.einsum("lia,ljb->ijab", echoes, echoes).clip(0).max(axis=(2, 3))
+
+
+def pairwise(signals: np.ndarray, ignore_leaks: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """(D, D) mean squared contingency of each pair, and (D, D) whether it is beyond chance.
+
+    Args:
+        ignore_leaks: Leave out the terms that are linear in either component. To first order they
+            are all that an error of unmixing adds.
+    """
+    count, n_rows = signals.shape
+    cosines = _cosines(ranks(signals))
+    flat = cosines.reshape(-1, n_rows)
+    moments = (flat @ flat.T / n_rows).reshape(count, -1, count, _ORDERS[-1]).swapaxes(1, 2)
+    slopes = np.vecdot(cosines, signals[:, None].astype(np.float32))
+    redundancy = _redundancy(cosines)
+    significant = np.zeros((count, count), dtype=bool)
+    for order in _ORDERS:
+        block = moments[..., :order, :order]
+        if ignore_leaks:
+            lines = slopes[:, :order] / np.linalg.norm(slopes[:, :order], axis=1, keepdims=True)
+            curved = np.eye(order) - lines[:, :, None] * lines[:, None]
+            block = curved[:, None] @ block @ curved
+        freedom = (order - ignore_leaks) ** 2
+        total = np.square(block, dtype=float).sum(axis=(2, 3))
+        chance = chdtri(freedom, _FALSE_ALARMS / count**2) / n_rows
+        strength = (total - freedom / n_rows).clip(0)
+        bar = np.maximum(chance, np.minimum(chance * redundancy, _UNMISTAKABLE))
+        significant |= (total > bar) & (strength > _NEGLIGIBLE)
+    return strength, significant
+
+
+def dependence_matrix(signals: np.ndarray) -> np.ndarray:
+    """(D, D) Pearson's contingency coefficients: 0 for independent pairs, 1 on the diagonal."""
+    strength = pairwise(signals)[0]
+    matrix = np.sqrt(strength / (1 + strength))
+    np.fill_diagonal(matrix, 1)
+    return matrix
+
+
+def _products(waves: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """All (sets, size) sets of components, and the (sets × 2^size, rows) products of their waves."""
+    sets = np.array(list(combinations(range(len(waves)), size)))
+    products = waves[sets[:, 0]]
+    for members in sets.T[1:]:
+        products = products[:, None] * waves[members][:, :, None]
+        products = products.reshape(len(sets), -1, waves.shape[-1])
+    return sets, products.reshape(-1, waves.shape[-1])
+
+
+def suspect_sets(signals: np.ndarray, groups: Groups, size: int) -> list[tuple[int, ...]]:
+    """Sets of ``size`` components, across groups, that may depend on each other only as a whole.
+
+    Independence makes the mean product of one wave from each member zero. One matrix product gives
+    that mean for every set, where a joint entropy for each would take minutes.
+    """
+    labels = to_labels(groups)
+    # Two dependent pairs also have a non-zero product, so larger sets take lone components only.
+    pool = np.flatnonzero((np.bincount(labels)[labels] == 1) | (size == 3))
+    half = (size + 1) // 2
+    if len(pool) < size or comb(len(pool), half) * 2**half > _MAX_PRODUCTS:
+        return []
+    phases = (2 * np.pi * ranks(subsample(signals[pool], _SCREEN_ROWS))).astype(np.float32)
+    waves = np.stack([np.cos(phases), np.sin(phases)], axis=1) * np.float32(np.sqrt(2))
+    (heads, left), (tails, right) = _products(waves, size - half), _products(waves, half)
+    rows, columns = np.nonzero(np.abs(left @ right.T) > _SCREEN_DEVIATIONS * phases.shape[1] ** 0.5)
+    sets = np.hstack([heads[rows >> (size - half)], tails[columns >> half]])
+    sets = pool[np.unique(sets[(np.diff(sets) > 0).all(axis=1)], axis=0)]
+    return [tuple(members.tolist()) for members in sets if np.ptp(labels[members])]
+
+
+def looks_gaussian(signals: np.ndarray) -> np.ndarray:
+    """(D,) whether each white component passes Neyman's smooth test of normality."""
+    count, n_rows = signals.shape
+    statistic = n_rows * np.square(_cosines(ndtr(signals)).mean(axis=2)).sum(axis=1)
+    # ICA has searched all directions for the least Gaussian, which adds degrees of freedom.
+    return statistic < chdtri(_ORDERS[-1] + count, _FALSE_ALARMS / count)
