@@ -8,10 +8,11 @@ import numpy as np
 from scipy.special import expit
 
 from nmca_lightning.errors import InputError
+from nmca_lightning.isa.sources import SOURCE_SETS, SourceSet, draw_source_set
 
 Curve = Callable[[np.ndarray], np.ndarray]
 Distortion = Literal["paper", "cubic", "none"]
-Sources = Literal["parabola", "gaussian"]
+Sources = Literal["parabola", "gaussian", SourceSet]
 
 _PAPER_CURVES: list[list[Curve]] = [
     [
@@ -45,7 +46,10 @@ def draw_sources(
 
     The paper's parabola is a uniform component and its square; more components add more such pairs.
     """
-    if kind == "gaussian":
+    if kind in SOURCE_SETS:
+        # At the variance of the parabola's uniform component, so the curves see the paper's range.
+        sources = draw_source_set(kind, n_rows, rng, n_components)[0] / np.sqrt(3)
+    elif kind == "gaussian":
         sources = rng.standard_normal((n_rows, n_components))
     else:
         sources = rng.uniform(-1, 1, (n_rows, n_components))

@@ -24,7 +24,8 @@ class Synthetic(MultiviewDataModule):
         distortion: The paper's ten curves, Figure 5's ``alpha * x**3 + x``, or none.
         alpha: Strength of the cubic distortion.
         noise: Sensor noise, as a fraction of each distorted channel's deviation.
-        sources: The paper's parabola, or Figure 5's standard Gaussian sources and interference.
+        sources: The paper's parabola, Figure 5's standard Gaussian sources and interference, or
+            a set of independent groups for ISA, such as ``"letters"``.
         n_held_out: Further rows drawn to validate on, and as many again to test on.
     """
 

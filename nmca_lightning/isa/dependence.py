@@ -1,10 +1,11 @@
 """Tests of dependence between white components, on cosines of their ranks."""
 
+from collections.abc import Iterator
 from itertools import combinations
 from math import comb
 
 import numpy as np
-from scipy.special import chdtri, ndtr
+from scipy.special import chdtri, ndtr, ndtri
 
 from nmca_lightning.isa.signals import Groups, ranks, subsample, to_labels
 
@@ -32,6 +33,26 @@ def _redundancy(cosines: np.ndarray) -> np.ndarray:
     return 1 + 2 * np.einsum("lia,ljb->ijab", echoes, echoes).clip(0).max(axis=(2, 3))
 
 
+def _contingencies(
+    signals: np.ndarray, places: np.ndarray, cosines: np.ndarray, ignore_leaks: bool
+) -> Iterator[tuple[np.ndarray, int]]:
+    """(D, D) sums of squared correlations between functions of each pair, and their number."""
+    count, n_rows = signals.shape
+    # A shared amplitude, the usual dependence in real signals, shows best in the tails.
+    amplitudes = np.abs(ndtri(places)) ** 1.5
+    yield np.atleast_2d(np.corrcoef(amplitudes)) ** 2, 1
+    flat = cosines.reshape(-1, n_rows)
+    moments = (flat @ flat.T / n_rows).reshape(count, -1, count, _ORDERS[-1]).swapaxes(1, 2)
+    slopes = np.vecdot(cosines, signals[:, None].astype(np.float32))
+    for order in _ORDERS:
+        block = moments[..., :order, :order]
+        if ignore_leaks:
+            lines = slopes[:, :order] / np.linalg.norm(slopes[:, :order], axis=1, keepdims=True)
+            curved = np.eye(order) - lines[:, :, None] * lines[:, None]
+            block = curved[:, None] @ block @ curved
+        yield np.square(block, dtype=float).sum(axis=(2, 3)), (order - ignore_leaks) ** 2
+
+
 def pairwise(signals: np.ndarray, ignore_leaks: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """(D, D) mean squared contingency of each pair, and (D, D) whether it is beyond chance.
 
@@ -40,24 +61,16 @@ def pairwise(signals: np.ndarray, ignore_leaks: bool = False) -> tuple[np.ndarra
             are all that an error of unmixing adds.
     """
     count, n_rows = signals.shape
-    cosines = _cosines(ranks(signals))
-    flat = cosines.reshape(-1, n_rows)
-    moments = (flat @ flat.T / n_rows).reshape(count, -1, count, _ORDERS[-1]).swapaxes(1, 2)
-    slopes = np.vecdot(cosines, signals[:, None].astype(np.float32))
+    places = ranks(signals)
+    cosines = _cosines(places)
     redundancy = _redundancy(cosines)
-    significant = np.zeros((count, count), dtype=bool)
-    for order in _ORDERS:
-        block = moments[..., :order, :order]
-        if ignore_leaks:
-            lines = slopes[:, :order] / np.linalg.norm(slopes[:, :order], axis=1, keepdims=True)
-            curved = np.eye(order) - lines[:, :, None] * lines[:, None]
-            block = curved[:, None] @ block @ curved
-        freedom = (order - ignore_leaks) ** 2
-        total = np.square(block, dtype=float).sum(axis=(2, 3))
+    strength, significant = np.zeros((count, count)), np.zeros((count, count), dtype=bool)
+    for total, freedom in _contingencies(signals, places, cosines, ignore_leaks):
         chance = chdtri(freedom, _FALSE_ALARMS / count**2) / n_rows
-        strength = (total - freedom / n_rows).clip(0)
         bar = np.maximum(chance, np.minimum(chance * redundancy, _UNMISTAKABLE))
-        significant |= (total > bar) & (strength > _NEGLIGIBLE)
+        excess = total - freedom / n_rows
+        significant |= (total > bar) & (excess > _NEGLIGIBLE)
+        strength = np.maximum(strength, excess)
     return strength, significant
 
 
@@ -70,7 +83,7 @@ def dependence_matrix(signals: np.ndarray) -> np.ndarray:
 
 
 def _products(waves: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """All (sets, size) sets of components, and the (sets × 2^size, rows) products of their waves."""
+    """All (sets, size) sets of components, and their waves' (sets × 2^size, rows) products."""
     sets = np.array(list(combinations(range(len(waves)), size)))
     products = waves[sets[:, 0]]
     for members in sets.T[1:]:

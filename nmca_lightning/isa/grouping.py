@@ -4,7 +4,7 @@ That sum is least when the groups are independent, so with nothing given the ans
 partition into independent groups.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import combinations
 
@@ -21,11 +21,12 @@ Members = tuple[int, ...]
 # Links weaker than this share of a group's strongest wait, as refinement may yet remove them.
 _RIVAL = 0.4
 _HIDDEN_SIZES = (3, 4, 5)
+_WHOLE = 0.05
 _STARTS = 10
 
 
 def merge_linked(signals: np.ndarray, groups: Groups, ignore_leaks: bool) -> Groups:
-    """Merge the groups that depend most on each other, by a pair of components or by their radii."""
+    """Merge the groups that depend most on each other, by a pair of components or by radius."""
     wide = [group for group in groups if len(group) > 1]
     radii = [np.linalg.norm(signals[group], axis=0) for group in wide]
     stands_for = np.array([*range(len(signals)), *(group[0] for group in wide)])
@@ -36,15 +37,20 @@ def merge_linked(signals: np.ndarray, groups: Groups, ignore_leaks: bool) -> Gro
     return join(groups, stands_for[np.argwhere(strength > _RIVAL * np.maximum.outer(best, best))])
 
 
-def merge_hidden(signals: np.ndarray, groups: Groups) -> Groups:
-    """Merge groups whose joint entropy shows a dependence that no pair does."""
+def merge_joint(signals: np.ndarray, groups: Groups, suspects: Iterable[Sequence[int]]) -> Groups:
+    """Merge the groups in each suspect set whose joint entropy is below the sum of its parts'."""
     entropy, noise = joint_entropy(signals), joint_entropy_noise(signals.shape[1])
+    for members in suspects:
+        parts = [part for group in groups if (part := tuple(i for i in members if i in group))]
+        if len(parts) > 1 and entropy(tuple(members)) < sum(map(entropy, parts)) - noise:
+            groups = join(groups, [list(members)])
+    return groups
+
+
+def merge_hidden(signals: np.ndarray, groups: Groups) -> Groups:
+    """Merge groups with a dependence that no pair shows."""
     for size in _HIDDEN_SIZES:
-        for members in suspect_sets(signals, groups, size):
-            parts = [tuple(i for i in members if i in group) for group in groups]
-            parts = [part for part in parts if part]
-            if len(parts) > 1 and entropy(members) < sum(map(entropy, parts)) - noise:
-                groups = join(groups, [list(members)])
+        groups = merge_joint(signals, groups, suspect_sets(signals, groups, size))
     return groups
 
 
@@ -84,9 +90,12 @@ def regroup(signals: np.ndarray, blocks: Groups, wanted: Sequence[int] | int, se
     Pairwise dependence gives the start, and joint entropy settles any block that has to be cut.
     """
     labels = to_labels(blocks)
-    affinity = dependence_matrix(signals) ** 2 + (labels == labels[:, None])
+    wholes = to_labels(merge_hidden(signals, consecutive([1] * len(signals))))
+    # Sets that are dependent only as a whole get the weight that their pairs cannot give them.
+    hidden = wholes == wholes[:, None]
+    affinity = dependence_matrix(signals) ** 2 + (labels == labels[:, None]) + _WHOLE * hidden
     if isinstance(wanted, int):
-        tree = linkage(squareform(2 - affinity, checks=False), "average")
+        tree = linkage(squareform(affinity.max() - affinity, checks=False), "average")
         start = from_labels(cut_tree(tree, wanted).ravel())
     else:
         cost = cache(lambda members: -affinity[np.ix_(members, members)].sum())

@@ -1,10 +1,12 @@
 """Beyond the theorem: Newton steps on equation 11 under each group's own learned density."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from nmca_lightning.isa.mixture import Mixture, fit_mixture
 from nmca_lightning.isa.scores import Score, fit_score
-from nmca_lightning.isa.signals import Groups, subsample, to_labels
+from nmca_lightning.isa.signals import Groups, dithered, subsample, to_labels
 
 _CHUNK = 4096
 _MAX_STEP = 0.25
@@ -12,6 +14,18 @@ _MAX_STEP = 0.25
 _DAMPING = 0.01
 # Steps end once they are this small a share of the estimate's own sampling variance.
 _TOLERANCE = 0.1
+
+
+class Effort(NamedTuple):
+    max_steps: int
+    density_rows: int
+    # Noise that gives a density to discrete sources and to those on a curve. It starts above the
+    # error of ICA, or the density would learn that error as fine structure.
+    blur: float
+
+
+ROUGH = Effort(max_steps=5, density_rows=3000, blur=0.05)
+FINE = Effort(max_steps=6, density_rows=10_000, blur=0.005)
 
 
 def whiten_groups(unmixing: np.ndarray, groups: Groups) -> np.ndarray:
@@ -58,18 +72,17 @@ def _newton_step(
     return axes @ step @ axes.T, decrement
 
 
-def refine(
-    white: np.ndarray, unmixing: np.ndarray, groups: Groups, max_steps: int, density_rows: int
-) -> np.ndarray:
+def refine(white: np.ndarray, unmixing: np.ndarray, groups: Groups, effort: Effort) -> np.ndarray:
     """(D, D) unmixing of (D, rows) white signals, re-estimated between groups.
 
     It need not stay orthogonal: independent sources are slightly correlated in any sample, and
     forcing that away is most of the error for sources with sharp detail.
     """
     unmixing = whiten_groups(unmixing, groups)
-    sample = subsample(white, density_rows)
+    white = dithered(white, effort.blur)
+    sample = subsample(white, effort.density_rows)
     mixtures: list[Mixture | None] = [None] * len(groups)
-    for count in range(max_steps if len(groups) > 1 else 0):
+    for count in range(effort.max_steps if len(groups) > 1 else 0):
         scores = []
         for index, group in enumerate(groups):
             points = unmixing[group] @ sample

@@ -60,17 +60,22 @@ def _candidates(points: np.ndarray, mixture: Mixture) -> list[Field]:
 
 
 def fit_score(points: np.ndarray, mixture: Mixture) -> Score:
-    """Start from the Gaussian's score, and add fields while white (d, rows) points call for them."""
+    """Start from the Gaussian's score, and add the fields that white (d, rows) points need."""
     size, n_rows = points.shape
     fields = _candidates(points, mixture)
-    values = np.stack([field(points) for field in fields])
+    # Each axis is measured against its own sharpness, or a thin one would drown the others.
+    precision = np.tensordot(mixture.weights, np.linalg.inv(mixture.covariances), 1)
+    sharpness, axes = np.linalg.eigh(precision)
+    frame = axes.T / np.sqrt(sharpness)[:, None]
+    values = np.stack([frame @ field(points) for field in fields])
     divergences, jacobians = np.zeros((len(fields), n_rows)), np.empty((len(fields), size, size))
-    for axis, nudge in enumerate(_NUDGE * np.eye(size)):
-        nudged = points + nudge[:, None]
+    for axis, direction in enumerate(frame):
+        nudged = points + _NUDGE * direction[:, None]
         for index, field in enumerate(fields):
-            change = field(nudged) - values[index]
+            change = frame @ field(nudged) - values[index]
             divergences[index] += change[axis] / _NUDGE
             jacobians[index, :, axis] = change.mean(axis=1) / _NUDGE
+    jacobians = np.linalg.inv(frame) @ jacobians @ np.linalg.inv(frame.T)
     flat = values.reshape(len(fields), -1)
     gram, targets = flat @ flat.T / n_rows, divergences.mean(axis=1)
     gram += 1e-9 * np.diag(gram.diagonal() + 1)

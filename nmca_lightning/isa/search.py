@@ -6,16 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from nmca_lightning.isa.dependence import dependence_matrix, looks_gaussian
-from nmca_lightning.isa.grouping import merge_hidden, merge_linked, regroup
+from nmca_lightning.isa.grouping import merge_hidden, merge_joint, merge_linked, regroup
 from nmca_lightning.isa.ica import fast_ica, turn_pairs
-from nmca_lightning.isa.refinement import refine, whiten_groups
+from nmca_lightning.isa.refinement import FINE, ROUGH, refine, whiten_groups
 from nmca_lightning.isa.signals import Groups, consecutive, join, subsample
 
 # Groups are settled on this many rows. The last refinement sees them all.
 _SEARCH_ROWS = 20_000
 _MAX_PASSES = 3
-_ROUGH = {"max_steps": 5, "density_rows": 3000}
-_FINE = {"max_steps": 6, "density_rows": 10_000}
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ def _merge_until_independent(
 ) -> tuple[np.ndarray, Groups]:
     while True:
         if refined:
-            unmixing = refine(white, unmixing, groups, **_ROUGH)
+            unmixing = refine(white, unmixing, groups, ROUGH)
         signals = unmixing @ white
         merged = merge_linked(signals, groups, ignore_leaks=not refined)
         if merged == groups:
@@ -54,8 +52,10 @@ def _independent_groups(
         if attempt and start == groups:
             break
         turned, found = _merge_until_independent(white, turned, start, refined)
-        if attempt and len(found) <= len(groups):
-            break
+        if attempt:
+            found = merge_joint(turned @ white, found, suspects=groups)
+            if len(found) <= len(groups):
+                break
         unmixing, groups = turned, found
     return unmixing, groups
 
@@ -65,7 +65,7 @@ def separate(
 ) -> Separation:
     """Unmix (D, rows) white signals into groups of the ``wanted`` sizes or number, if any."""
     sample = subsample(white, _SEARCH_ROWS)
-    unmixing = fast_ica(sample, seed, whiten=False, max_iter=100)
+    unmixing = fast_ica(sample, seed, whiten=False, max_iter=100, tol=1e-6)
     unmixing, groups = _independent_groups(sample, unmixing, refined)
     gaussian = looks_gaussian(unmixing @ sample)
     gaussian[[i for group in groups if len(group) > 1 for i in group]] = False
@@ -80,9 +80,9 @@ def separate(
         blocks = groups
         groups = regroup(unmixing @ sample, blocks, wanted, seed)
         if refined:
-            unmixing = refine(sample, unmixing, groups, **_ROUGH)
+            unmixing = refine(sample, unmixing, groups, ROUGH)
             groups = regroup(unmixing @ sample, blocks, wanted, seed)
-    unmixing = (
-        refine(white, unmixing, groups, **_FINE) if refined else whiten_groups(unmixing, groups)
-    )
-    return Separation(unmixing, groups, dependence_matrix(unmixing @ sample), gaussian)
+    unmixing = refine(white, unmixing, groups, FINE) if refined else whiten_groups(unmixing, groups)
+    signals = unmixing @ sample
+    gaussian &= looks_gaussian(signals)
+    return Separation(unmixing, groups, dependence_matrix(signals), gaussian)
