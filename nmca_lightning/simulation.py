@@ -97,11 +97,12 @@ def distort(
     rng: np.random.Generator,
 ) -> list[np.ndarray]:
     """Bend each channel, then add Gaussian noise of ``noise`` times its deviation."""
-    curves: list[list[Curve]] = {
+    families: dict[str, list[list[Curve]]] = {
         "paper": _PAPER_CURVES,
         "cubic": [[partial(_cubic, alpha)]],
         "none": [[partial(_cubic, 0.0)]],
-    }[distortion]
+    }
+    curves = families[distortion]
     views = []
     for index, mixture in enumerate(mixtures):
         own = curves[index % len(curves)]

@@ -5,16 +5,19 @@ from itertools import combinations
 from math import comb
 
 import numpy as np
+from scipy.fft import irfft, next_fast_len, rfft
 from scipy.special import chdtri, ndtr, ndtri
 
-from nmca_lightning.isa.signals import Groups, ranks, subsample, to_labels
+from nmca_lightning.isa.signals import ranks, subsample
 
 # Few cosines have the power against smooth dependence, and more of them against fine patterns.
 _ORDERS = (2, 4, 8)
 _FALSE_ALARMS = 1e-3
 # Mean squared contingencies: one too small to matter, and one that counts even in a slow signal.
 _NEGLIGIBLE, _UNMISTAKABLE = 0.005, 0.3
-_MAX_LAG = 50
+# A pair with more than this is plainly dependent.
+_PAIRED = 0.1
+_MAX_LAG = 1000
 _SCREEN_ROWS, _MAX_PRODUCTS, _SCREEN_DEVIATIONS = 2000, 20_000, 7.0
 
 
@@ -25,12 +28,14 @@ def _cosines(places: np.ndarray) -> np.ndarray:
 
 
 def _redundancy(cosines: np.ndarray) -> np.ndarray:
-    """(D, D) how many rows of a time series are worth one independent row (Bartlett's formula)."""
+    """(D, D) how many rows of a time series are worth one independent row."""
     slow = cosines[:, :2]
     n_rows = slow.shape[-1]
-    lags = range(1, min(_MAX_LAG, n_rows // 10) + 1)
-    echoes = np.stack([np.vecdot(slow[..., lag:], slow[..., :-lag]) / n_rows for lag in lags])
-    return 1 + 2 * np.einsum("lia,ljb->ijab", echoes, echoes).clip(0).max(axis=(2, 3))
+    length = next_fast_len(n_rows + _MAX_LAG)
+    power = np.abs(rfft(slow, length)) ** 2
+    echoes = irfft(power, length)[..., 1 : min(_MAX_LAG, n_rows // 4) + 1] / n_rows
+    # Twice Bartlett's correction: a few rhythms carry the statistic, which fattens its tail.
+    return 1 + 4 * np.einsum("ial,jbl->ijab", echoes, echoes).clip(0).max(axis=(2, 3))
 
 
 def _contingencies(
@@ -92,25 +97,26 @@ def _products(waves: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     return sets, products.reshape(-1, waves.shape[-1])
 
 
-def suspect_sets(signals: np.ndarray, groups: Groups, size: int) -> list[tuple[int, ...]]:
-    """Sets of ``size`` components, across groups, that may depend on each other only as a whole.
+def suspect_sets(signals: np.ndarray) -> Iterator[list[int]]:
+    """Sets of three to five components that may depend on each other only as a whole.
 
     Independence makes the mean product of one wave from each member zero. One matrix product gives
     that mean for every set, where a joint entropy for each would take minutes.
     """
-    labels = to_labels(groups)
-    # Two dependent pairs also have a non-zero product, so larger sets take lone components only.
-    pool = np.flatnonzero((np.bincount(labels)[labels] == 1) | (size == 3))
-    half = (size + 1) // 2
-    if len(pool) < size or comb(len(pool), half) * 2**half > _MAX_PRODUCTS:
-        return []
-    phases = (2 * np.pi * ranks(subsample(signals[pool], _SCREEN_ROWS))).astype(np.float32)
+    signals = subsample(signals, _SCREEN_ROWS)
+    phases = (2 * np.pi * ranks(signals)).astype(np.float32)
     waves = np.stack([np.cos(phases), np.sin(phases)], axis=1) * np.float32(np.sqrt(2))
-    (heads, left), (tails, right) = _products(waves, size - half), _products(waves, half)
-    rows, columns = np.nonzero(np.abs(left @ right.T) > _SCREEN_DEVIATIONS * phases.shape[1] ** 0.5)
-    sets = np.hstack([heads[rows >> (size - half)], tails[columns >> half]])
-    sets = pool[np.unique(sets[(np.diff(sets) > 0).all(axis=1)], axis=0)]
-    return [tuple(members.tolist()) for members in sets if np.ptp(labels[members])]
+    # Two dependent pairs also have a non-zero product, so larger sets leave such pairs out.
+    unpaired = np.flatnonzero((pairwise(signals)[0] > _PAIRED).sum(axis=1) <= 1)
+    for size, pool in ((3, np.arange(len(signals))), (4, unpaired), (5, unpaired)):
+        half = (size + 1) // 2
+        if len(pool) < size or comb(len(pool), half) * 2**half > _MAX_PRODUCTS:
+            continue
+        (heads, left), (tails, right) = (_products(waves[pool], n) for n in (size - half, half))
+        deviations = np.abs(left @ right.T) / signals.shape[1] ** 0.5
+        rows, columns = np.nonzero(deviations > _SCREEN_DEVIATIONS)
+        sets = np.hstack([heads[rows >> (size - half)], tails[columns >> half]])
+        yield from pool[np.unique(sets[(np.diff(sets) > 0).all(axis=1)], axis=0)].tolist()
 
 
 def looks_gaussian(signals: np.ndarray) -> np.ndarray:

@@ -5,13 +5,15 @@ from functools import cache
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
-from scipy.spatial import KDTree
 from scipy.special import entr, ndtri
+from sklearn.neighbors import NearestNeighbors
 
 from nmca_lightning.isa.signals import ranks, subsample
 
 _REACH, _BINS = 8.0, 512
 _NEIGHBOURS, _JOINT_ROWS = 5, 2000
+# In more dimensions than this, a tree is slower than comparing all rows.
+_MAX_TREE_SIZE = 4
 
 
 def marginal_entropies(signals: np.ndarray) -> np.ndarray:
@@ -35,7 +37,9 @@ def joint_entropy(signals: np.ndarray) -> Callable[[tuple[int, ...]], float]:
     shuffled = np.random.default_rng(0).permuted(scores, axis=1)
 
     def estimate(points: np.ndarray) -> float:
-        distances = KDTree(points.T).query(points.T, [_NEIGHBOURS + 1])[0]
+        method = "kd_tree" if len(points) <= _MAX_TREE_SIZE else "brute"
+        neighbours = NearestNeighbors(n_neighbors=_NEIGHBOURS, algorithm=method).fit(points.T)
+        distances = neighbours.kneighbors()[0][:, -1]
         return len(points) * float(np.log(distances).mean())
 
     independent = cache(lambda size: estimate(shuffled[:size]))

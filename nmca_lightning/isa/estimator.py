@@ -28,6 +28,8 @@ def _one_line_errors() -> Iterator[None]:
     except ValueError as error:
         lines = str(error).strip().splitlines()
         reason = " ".join(lines) if "feature names" in lines[0] else lines[0].rstrip(":")
+        if reason.startswith("Expected 2D"):
+            reason += ". Reshape your data to (rows, features)"
         raise InputError(f"ISA cannot use this input: {reason}") from error
 
 

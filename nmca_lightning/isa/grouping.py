@@ -20,7 +20,6 @@ Members = tuple[int, ...]
 
 # Links weaker than this share of a group's strongest wait, as refinement may yet remove them.
 _RIVAL = 0.4
-_HIDDEN_SIZES = (3, 4, 5)
 _WHOLE = 0.05
 _STARTS = 10
 
@@ -44,13 +43,6 @@ def merge_joint(signals: np.ndarray, groups: Groups, suspects: Iterable[Sequence
         parts = [part for group in groups if (part := tuple(i for i in members if i in group))]
         if len(parts) > 1 and entropy(tuple(members)) < sum(map(entropy, parts)) - noise:
             groups = join(groups, [list(members)])
-    return groups
-
-
-def merge_hidden(signals: np.ndarray, groups: Groups) -> Groups:
-    """Merge groups with a dependence that no pair shows."""
-    for size in _HIDDEN_SIZES:
-        groups = merge_joint(signals, groups, suspect_sets(signals, groups, size))
     return groups
 
 
@@ -90,7 +82,7 @@ def regroup(signals: np.ndarray, blocks: Groups, wanted: Sequence[int] | int, se
     Pairwise dependence gives the start, and joint entropy settles any block that has to be cut.
     """
     labels = to_labels(blocks)
-    wholes = to_labels(merge_hidden(signals, consecutive([1] * len(signals))))
+    wholes = to_labels(merge_joint(signals, consecutive([1] * len(signals)), suspect_sets(signals)))
     # Sets that are dependent only as a whole get the weight that their pairs cannot give them.
     hidden = wholes == wholes[:, None]
     affinity = dependence_matrix(signals) ** 2 + (labels == labels[:, None]) + _WHOLE * hidden

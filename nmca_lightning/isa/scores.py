@@ -90,7 +90,7 @@ def fit_score(points: np.ndarray, mixture: Mixture) -> Score:
         misfits -= overlaps.T @ misfits[chosen]
         means = misfits.mean(axis=1)
         errors = np.sqrt(np.vecdot(misfits, misfits)) / n_rows
-        novelty = gram.diagonal() - np.vecdot(overlaps, gram[chosen], axis=0)
+        novelty = gram.diagonal() - np.vecdot(overlaps.T, gram[chosen].T)
         useful = (np.abs(means) > _EVIDENCE * errors) & (novelty > 1e-6 * gram.diagonal())
         if not useful.any() or len(chosen) == _MAX_FIELDS:
             information = np.tensordot(weights, jacobians[chosen], 1)

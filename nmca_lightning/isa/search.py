@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nmca_lightning.isa.dependence import dependence_matrix, looks_gaussian
-from nmca_lightning.isa.grouping import merge_hidden, merge_joint, merge_linked, regroup
+from nmca_lightning.isa.dependence import dependence_matrix, looks_gaussian, suspect_sets
+from nmca_lightning.isa.grouping import merge_joint, merge_linked, regroup
 from nmca_lightning.isa.ica import fast_ica, turn_pairs
 from nmca_lightning.isa.refinement import FINE, ROUGH, refine, whiten_groups
 from nmca_lightning.isa.signals import Groups, consecutive, join, subsample
@@ -35,7 +35,7 @@ def _merge_until_independent(
         signals = unmixing @ white
         merged = merge_linked(signals, groups, ignore_leaks=not refined)
         if merged == groups:
-            merged = merge_hidden(signals, groups)
+            merged = merge_joint(signals, groups, suspect_sets(signals))
         if merged == groups:
             return unmixing, groups
         groups = merged
