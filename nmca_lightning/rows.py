@@ -98,6 +98,8 @@ class Rows:
 class RowSource(Protocol):
     """What models and callbacks need of a DataModule besides its loaders."""
 
+    batch_size: int
+
     def rows(self, part: str) -> Rows: ...
 
 

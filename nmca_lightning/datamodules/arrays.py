@@ -21,13 +21,13 @@ class ArrayViews(MultiviewDataModule):
         views: Sequence[Any],
         labels: Any = None,
         groups: Any = None,
-        batch_size: int = 256,
+        batch_size: int = 128,
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         seed: int = 0,
     ) -> None:
         super().__init__(batch_size, val_fraction, test_fraction, seed)
-        self._checked = pair_views(views, labels=labels, groups=groups)
+        self._checked = pair_views(views, labels=labels, groups=groups, min_views=1)
 
     def load(self) -> ViewSet:
         return self._checked

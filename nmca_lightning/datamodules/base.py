@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from lightning import LightningDataModule
 
-from nmca_lightning.datamodules.batches import TrainingBatches
+from nmca_lightning.datamodules.batches import OrderedBatches, TrainingBatches
 from nmca_lightning.errors import InputError
+from nmca_lightning.notices import notify
 from nmca_lightning.rows import Rows
 from nmca_lightning.splits import Split, random_split
 from nmca_lightning.views import ViewSet
@@ -26,7 +27,7 @@ class MultiviewDataModule(LightningDataModule, ABC):
 
     def __init__(
         self,
-        batch_size: int = 256,
+        batch_size: int = 128,
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         seed: int = 0,
@@ -45,9 +46,17 @@ class MultiviewDataModule(LightningDataModule, ABC):
 
     def make_split(self) -> Split:
         """Choose each part's rows. Called once."""
-        return random_split(
-            len(self.data), self.val_fraction, self.test_fraction, self.seed, self.data.groups
+        rows, groups = self.data.paired, self.data.groups
+        fractions = self.val_fraction, self.test_fraction
+        if rows is None:
+            return random_split(len(self.data), *fractions, self.seed, groups)
+        if not len(rows):
+            raise InputError("No row has two views, so there is nothing to fit or score")
+        notify(f"{len(self.data) - len(rows)} rows have one view; they serve only for prediction")
+        split = random_split(
+            len(rows), *fractions, self.seed, None if groups is None else groups[rows]
         )
+        return Split(rows[split.train], rows[split.val], rows[split.test])
 
     @cached_property
     def data(self) -> ViewSet:
@@ -74,15 +83,15 @@ class MultiviewDataModule(LightningDataModule, ABC):
     def train_dataloader(self) -> TrainingBatches:
         return TrainingBatches(self.rows("train"), self.batch_size, self.seed, self._batches_done)
 
-    def val_dataloader(self) -> Rows | list[Rows]:
+    def val_dataloader(self) -> OrderedBatches | list[OrderedBatches]:
         rows = self.rows("val")
-        return rows if rows.count else []
+        return OrderedBatches(rows) if rows.count else []
 
-    def test_dataloader(self) -> Rows:
-        return self.rows("test")
+    def test_dataloader(self) -> OrderedBatches:
+        return OrderedBatches(self.rows("test"))
 
-    def predict_dataloader(self) -> Rows:
-        return self.rows("all")
+    def predict_dataloader(self) -> OrderedBatches:
+        return OrderedBatches(self.rows("all"))
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         # Walking the batch costs a tenth of a fast step.
@@ -93,4 +102,4 @@ class MultiviewDataModule(LightningDataModule, ABC):
     def _batches_done(self) -> int:
         if self.trainer is None:
             return 0
-        return self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        return cast(Any, self.trainer.fit_loop.epoch_loop.batch_progress.total).processed

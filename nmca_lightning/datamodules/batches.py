@@ -1,17 +1,37 @@
-"""Training batches that depend on the seed and the batch's number alone."""
+"""Loaders. Each process gets its share of every batch, so all take the same number of steps."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from nmca_lightning.distributed import own_span
 from nmca_lightning.rows import Batch, Rows
 
 # Lightning validates and saves after each epoch, which would swamp an epoch of a few batches.
 MIN_EPOCH_BATCHES = 100
 
 
+def _own_share(rows: Rows, positions: np.ndarray) -> Batch:
+    return rows.take(positions[own_span(len(positions))])
+
+
+class OrderedBatches:
+    """All ``rows`` once, in order."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Batch]:
+        count, size = self.rows.count, self.rows.block_rows
+        for start in range(0, count, size):
+            yield _own_share(self.rows, np.arange(start, min(start + size, count)))
+
+
 class TrainingBatches:
-    """Shuffled passes over ``rows``, in batches of one size.
+    """Shuffled passes over ``rows``, in batches that depend on the seed and their number alone.
 
     An epoch is one pass, or as many as fill 100 batches. Rows left over at the end of a pass
     wait for the next shuffle, so no batch is too small for a covariance.
@@ -34,7 +54,7 @@ class TrainingBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         if self.batch_size == self.rows.count:
-            yield from [self.rows.take()] * len(self)
+            yield from [_own_share(self.rows, np.arange(self.rows.count))] * len(self)
             return
         first = self.batches_done()
         for number in range(first, first + len(self)):
@@ -42,4 +62,4 @@ class TrainingBatches:
             if number == first or place == 0:
                 order = np.random.default_rng([self.seed, lap]).permutation(self.rows.count)
             start = place * self.batch_size
-            yield self.rows.take(np.sort(order[start : start + self.batch_size]))
+            yield _own_share(self.rows, np.sort(order[start : start + self.batch_size]))

@@ -4,10 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from nmca_lightning.datamodules.base import MultiviewDataModule
-from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify
 from nmca_lightning.readers import read_views
-from nmca_lightning.splits import Split, random_split
 from nmca_lightning.views import ViewSet
 
 
@@ -43,7 +40,7 @@ class FileViews(MultiviewDataModule):
         decimal: str | None = None,
         encoding: str = "utf-8-sig",
         stream_above_mb: float = 256,
-        batch_size: int = 256,
+        batch_size: int = 128,
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         seed: int = 0,
@@ -66,14 +63,3 @@ class FileViews(MultiviewDataModule):
 
     def load(self) -> ViewSet:
         return self._read(min_views=1).data
-
-    def make_split(self) -> Split:
-        rows, groups = self.data.paired, self.data.groups
-        if rows is None:
-            return super().make_split()
-        if not len(rows):
-            raise InputError(f"No row has values in two of {', '.join(self.data.names)}")
-        notify(f"{len(self.data) - len(rows)} rows have one view; they serve only for prediction")
-        groups = None if groups is None else groups[rows]
-        split = random_split(len(rows), self.val_fraction, self.test_fraction, self.seed, groups)
-        return Split(rows[split.train], rows[split.val], rows[split.test])

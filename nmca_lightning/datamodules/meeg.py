@@ -30,7 +30,7 @@ class MNEViews(MultiviewDataModule):
         source: Any,
         ch_types: list[str] | str | None = None,
         block_seconds: float | None = None,
-        batch_size: int = 256,
+        batch_size: int = 128,
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         seed: int = 0,

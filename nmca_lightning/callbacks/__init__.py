@@ -1,0 +1,7 @@
+"""Callbacks. Models attach ``ProcrustesUpdate`` and ``Figures`` by themselves."""
+
+from nmca_lightning.callbacks.figures import Figures
+from nmca_lightning.callbacks.procrustes import ProcrustesUpdate
+from nmca_lightning.callbacks.writer import ComponentWriter
+
+__all__ = ["ComponentWriter", "Figures", "ProcrustesUpdate"]

@@ -1,0 +1,37 @@
+"""Picks the subcommand. Only that one's imports are paid for."""
+
+import argparse
+import sys
+from importlib import import_module
+
+from nmca_lightning import __version__
+from nmca_lightning.errors import InputError
+
+# Each subcommand's module in this package, and its line in the help.
+COMMANDS = {
+    "fit": ("trainer", "train or solve a model: nmca fit --model NMCA --data Digits"),
+    "validate": ("trainer", "score a checkpoint on the validation rows"),
+    "test": ("trainer", "score a checkpoint on the test rows"),
+    "predict": ("trainer", "write a checkpoint's components for all rows"),
+    "reproduce": ("reproduce", "regenerate one of the paper's tables"),
+    "encoders": ("encoders", "list the encoders that can be given by name"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="nmca", description="Find what several views share.")
+    parser.add_argument("--version", action="version", version=f"nmca-lightning {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(sys.argv[1:2]).command
+    try:
+        import_module(f"nmca_lightning.cli.{COMMANDS[command][0]}").run()
+    except ValueError as error:
+        # jsonargparse wraps what a constructor raises.
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, InputError):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        sys.exit(f"nmca: {cause}")

@@ -1,0 +1,156 @@
+"""``nmca fit | validate | test | predict``."""
+
+import sys
+from inspect import signature
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from nmca_lightning.callbacks import ComponentWriter
+from nmca_lightning.checkpoints import KEY, read_checkpoint
+from nmca_lightning.datamodules import MultiviewDataModule
+from nmca_lightning.errors import InputError
+from nmca_lightning.models import MultiviewModel
+from nmca_lightning.models.catalog import saved_class
+from nmca_lightning.outputs import TableWriter
+from nmca_lightning.training import PATIENCE, early_stopping, quiet_lightning
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    """A model's default arguments, with those that it passes on to its bases."""
+    bases = [base for base in reversed(kind.__mro__) if issubclass(base, MultiviewModel)]
+    return {name: p.default for base in bases for name, p in signature(base).parameters.items()}
+
+
+class MultiviewCLI(LightningCLI):
+    """Widths come from the data. Given a checkpoint, the model and its settings come from there."""
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults(
+            {f"trainer.{key}": value for key, value in self.trainer_defaults.items()}
+        )
+        parser.add_subclass_arguments(
+            MultiviewModel, "model", skip={"view_shapes"}, instantiate=False
+        )
+        parser.add_subclass_arguments(MultiviewDataModule, "data", required=True)
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> Any:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        if subcommand == "fit":
+            summary = "Epochs without gain that end a run for which no length is given."
+            parser.add_argument("--patience", type=int, default=PATIENCE, help=summary)
+        if subcommand == "predict":
+            summary = "A .csv, .npz or .h5 file; by default components.csv in the run's folder."
+            parser.add_argument("--out", type=str | None, default=None, help=summary)
+            parser.add_argument("--overwrite", action="store_true", help="Replace that file.")
+        return parser
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would take class paths from the file here; ``_model`` reads it instead."""
+
+    def instantiate_classes(self) -> None:
+        config = self.config[str(self.subcommand)]
+        if config.get("out"):
+            TableWriter(config.out, 0, config.overwrite)
+        self.config_init = self.parser.instantiate_classes(self.config)
+        self.datamodule = self._get(self.config_init, "data")
+        self.model = self._model(self._get(self.config_init, "model"), config.ckpt_path)
+        self.trainer = self._trainer(config)
+
+    def _model(self, spec: Any, path: str | Path | None) -> MultiviewModel:
+        kind = None if spec is None else resolve_name(spec.class_path)
+        given = {} if spec is None else dict(vars(spec.init_args)) if "init_args" in spec else {}
+        if path is None:
+            if self.subcommand != "fit" or kind is None:
+                raise InputError(
+                    f"{self.subcommand} needs {'--model' if self.subcommand == 'fit' else '--ckpt_path'}"
+                )
+            return kind(self.datamodule.view_shapes, **given)
+        checkpoint = read_checkpoint(path)
+        saved, own = checkpoint[KEY]["arguments"], {}
+        if (
+            any(encoder["name"] is None for encoder in saved.get("encoder", []))
+            and given.get("encoder", "auto") != "auto"
+        ):
+            own = {"encoder": given["encoder"]}
+        defaults = _defaults(kind) if kind else {}
+        for name, value in given.items():
+            if name != "encoder" and value != defaults.get(name) and value != saved.get(name):
+                raise InputError(
+                    f"--model.{name} is {value}, but {path} was made with {saved.get(name)}"
+                )
+        return (kind or saved_class(checkpoint)).from_checkpoint(checkpoint, **own)
+
+    def _trainer(self, config: Any) -> Trainer:
+        settings = self._get(self.config_init, "trainer")
+        given = settings.callbacks or []
+        callbacks = list(given) if isinstance(given, list) else [given]
+        options: dict[str, Any] = {}
+        if settings.logger is None:
+            options["logger"] = TensorBoardLogger(
+                settings.default_root_dir or ".", default_hp_metric=False
+            )
+        if self.subcommand == "fit":
+            if settings.max_epochs is None and settings.max_steps == -1:
+                callbacks.append(early_stopping(config.patience))
+                options["max_epochs"] = -1
+            if settings.enable_checkpointing is not False and not any(
+                isinstance(c, ModelCheckpoint) for c in callbacks
+            ):
+                for name, monitor in (("best", "score"), ("last", None)):
+                    keeper = ModelCheckpoint(
+                        filename=name,
+                        monitor=monitor,
+                        mode="max",
+                        save_on_train_epoch_end=True,
+                        enable_version_counter=False,
+                    )
+                    callbacks.append(keeper)
+        return self.instantiate_trainer(callbacks=callbacks, **options)
+
+    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
+        kwargs = {**super()._prepare_subcommand_kwargs(subcommand), "weights_only": True}
+        if subcommand == "predict":
+            kwargs["return_predictions"] = False
+        # The model is loaded already; only a resumed fit needs the rest of the file.
+        return kwargs if subcommand == "fit" else {**kwargs, "ckpt_path": None}
+
+    def before_predict(self) -> None:
+        config = self.config["predict"]
+        self._out = Path(config.out or Path(self.trainer.log_dir or ".") / "components.csv")
+        self.trainer.callbacks.append(ComponentWriter(self._out, config.overwrite))  # type: ignore[attr-defined]
+
+    def after_predict(self) -> None:
+        self.trainer.print(f"Wrote {self._out}")
+
+    def after_fit(self) -> None:
+        correlations = " ".join(f"{value:.3f}" for value in self.model.record.held_out)
+        self.trainer.print(f"Held-out correlation of each component: {correlations}")
+        for keeper in self.trainer.checkpoint_callbacks:
+            if path := getattr(keeper, "best_model_path", ""):
+                self.trainer.print(f"Saved {path}")
+
+
+def run() -> None:
+    # A class_path may name a module in the user's folder, as it can under `python -m`.
+    sys.path.append(str(Path.cwd()))
+    with quiet_lightning():
+        MultiviewCLI(
+            seed_everything_default=0,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            save_config_kwargs={"overwrite": True},
+            parser_kwargs={"prog": "nmca"},
+            trainer_defaults={
+                "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
+                "devices": 1,
+                "enable_model_summary": False,
+            },
+        )

@@ -1,0 +1,21 @@
+"""LightningModules. Each starts ``(view_shapes, n_components, ...)``."""
+
+from nmca_lightning.models.base import MultiviewModel
+from nmca_lightning.models.classical import CCA, KCCA, PCA
+from nmca_lightning.models.deep_cca import DCCA, DCCAE, DGCCA
+from nmca_lightning.models.gradient import GradientModel
+from nmca_lightning.models.nmca import NMCA
+from nmca_lightning.models.spline_nmca import SplineNMCA
+
+__all__ = [
+    "CCA",
+    "DCCA",
+    "DCCAE",
+    "DGCCA",
+    "KCCA",
+    "NMCA",
+    "PCA",
+    "GradientModel",
+    "MultiviewModel",
+    "SplineNMCA",
+]

@@ -1,0 +1,115 @@
+"""The classical baselines: ridge CCA of the channels, of kernel features, or of principal axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from nmca_lightning.errors import InputError
+from nmca_lightning.fitted import Affine, KernelFeatures, fit_standardizers
+from nmca_lightning.models.base import ViewShapes
+from nmca_lightning.models.closed_form import ClosedFormModel
+from nmca_lightning.moments import present
+from nmca_lightning.progress import Progress
+from nmca_lightning.rows import Rows
+from nmca_lightning.solvers.linear import Directions, LinearFit, fit_linear, fit_principal_axes
+
+
+class CCA(ClosedFormModel):
+    """Ridge CCA of standardised channels; for three or more views, the generalised problem.
+
+    Args:
+        ridge: Added to each channel's unit variance: one for all views, or one a view. By default
+            each view's is chosen by cross-validation on the training rows.
+    """
+
+    def __init__(
+        self,
+        view_shapes: ViewShapes,
+        n_components: int | None = None,
+        ridge: float | list[float] | None = None,
+    ) -> None:
+        super().__init__(view_shapes, n_components)
+        self.ridges = [ridge] * len(self.widths) if isinstance(ridge, int | float) else ridge
+        if self.ridges is not None and (
+            len(self.ridges) != len(self.widths) or min(self.ridges) < 0
+        ):
+            raise InputError(f"ridge must be 0 or more, for all views or for each; got {ridge}")
+
+    def fit_features(self, rows: Rows, progress: Progress) -> LinearFit:
+        return fit_linear(self.view_features, rows, self.n_components, self.ridges)
+
+    def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
+        fit_standardizers(self.fronts, rows)  # type: ignore[arg-type]
+        fit = self.fit_features(rows, progress)
+        return fit.directions, fit.held_out
+
+
+class KCCA(CCA):
+    """Gaussian-kernel CCA on Nyström features, so that its cost is linear in the rows.
+
+    Args:
+        n_landmarks: Training rows that span the features. The checkpoint holds them.
+        bandwidth: In units of the median distance between rows; by default the best of 0.5, 1
+            and 2 on held-out rows.
+    """
+
+    def __init__(
+        self,
+        view_shapes: ViewShapes,
+        n_components: int | None = None,
+        n_landmarks: int = 400,
+        bandwidth: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(view_shapes, n_components, **kwargs)
+        if n_landmarks <= self.n_components or (bandwidth is not None and bandwidth <= 0):
+            raise InputError("KCCA needs more landmarks than components, and a positive bandwidth")
+        self.n_landmarks = n_landmarks
+        self.bandwidths: Sequence[float] = (0.5, 1.0, 2.0) if bandwidth is None else (bandwidth,)
+        self.kernels = nn.ModuleList(KernelFeatures(width) for width in self.widths)
+        self.heads = nn.ModuleList(Affine(1, self.n_components) for _ in self.widths)
+
+    @property
+    def linearizes(self) -> bool:
+        return False
+
+    def features(self, index: int, scaled: Tensor) -> Tensor:
+        return self.kernels[index](scaled.flatten(1))
+
+    def fit_features(self, rows: Rows, progress: Progress) -> LinearFit:
+        views = rows.sample(self.n_landmarks).take().views
+        landmarks = [
+            front(v[present(v)]).flatten(1) for front, v in zip(self.fronts, views, strict=True)
+        ]
+
+        def use(bandwidth: float) -> None:
+            for kernel, sample in zip(self.kernels, landmarks, strict=True):
+                kernel.fit(sample, bandwidth)  # type: ignore[operator]
+
+        fits = {}
+        for bandwidth in self.bandwidths:
+            use(bandwidth)
+            fits[bandwidth] = super().fit_features(rows, progress)
+            progress.update()
+        best = max(fits, key=lambda bandwidth: float(fits[bandwidth].held_out.mean()))
+        use(best)
+        return fits[best]
+
+
+class PCA(CCA):
+    """Each standardised view's K principal components, rotated so that the views line up."""
+
+    def __init__(self, view_shapes: ViewShapes, n_components: int | None = None) -> None:
+        super().__init__(view_shapes, n_components, ridge=0.0)
+        self.hparams.pop("ridge", None)
+
+    def fit_features(self, rows: Rows, progress: Progress) -> LinearFit:
+        axes = fit_principal_axes(self.view_features, rows, self.n_components)
+
+        def scores(views: list[Tensor]) -> list[Tensor]:
+            return [view @ own for view, own in zip(self.view_features(views), axes, strict=True)]
+
+        fit = fit_linear(scores, rows, self.n_components, self.ridges)
+        weights = [own @ turn for own, turn in zip(axes, fit.directions.weights, strict=True)]
+        return LinearFit(Directions(weights, fit.directions.offsets), fit.ridges, fit.held_out)

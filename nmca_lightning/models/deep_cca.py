@@ -1,0 +1,66 @@
+"""The deep-CCA baselines."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nmca_lightning.errors import InputError
+from nmca_lightning.losses import cca_loss, gcca_loss
+from nmca_lightning.models.base import ViewShapes
+from nmca_lightning.models.gradient import Encoded, GradientModel
+from nmca_lightning.models.towers import Tower
+from nmca_lightning.rows import Batch
+
+
+def _embeddings(views: list[Encoded]) -> list[Tensor]:
+    return [
+        v.embedding if v.has is None else torch.where(v.has, v.embedding, torch.nan) for v in views
+    ]
+
+
+class DCCA(GradientModel):
+    """Deep CCA (Andrew et al., 2013): maximises the sum of canonical correlations in each batch,
+    averaged over pairs of views. Tables start from ridge CCA."""
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.trainer.accumulate_grad_batches > 1:
+            raise InputError(
+                "A correlation is not a sum over rows, so accumulating gradients would not make "
+                "its batch larger. Raise batch_size instead"
+            )
+        super().setup(stage)
+
+    def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
+        return {"correlation": cca_loss(_embeddings(views))}
+
+
+class DCCAE(DCCA):
+    """Deep CCA with decoders that rebuild each view from its K components (Wang et al., 2015).
+
+    Args:
+        reconstruction_weight: λ; 0.02 for MLPs, else 1e-3.
+    """
+
+    def __init__(
+        self,
+        view_shapes: ViewShapes,
+        n_components: int | None = None,
+        reconstruction_weight: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(view_shapes, n_components, **kwargs)
+
+    def decoder_inputs(self, tower: Tower) -> int:
+        return 0 if self.hparams["reconstruction_weight"] == 0 else self.n_components
+
+    def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
+        codes = [view.embedding for view in views]
+        return {**super().losses(views, batch), **self.reconstruction(codes, views)}
+
+
+class DGCCA(DCCA):
+    """Deep generalised CCA (Benton et al., 2017): all views predict one common target."""
+
+    def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
+        return {"matching": gcca_loss(_embeddings(views))}

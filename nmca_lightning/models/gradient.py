@@ -1,0 +1,424 @@
+"""The base of models that are trained by gradient steps."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nmca_lightning.checkpoints import KEY, plain
+from nmca_lightning.distributed import gather_rows, own_rows, own_span, rank, world_size
+from nmca_lightning.encoders import MLP
+from nmca_lightning.encoders.registry import (
+    build_encoder,
+    describe,
+    evaluating,
+    named_encoder,
+    per_view,
+)
+from nmca_lightning.errors import CollapseError, InputError
+from nmca_lightning.fitted import Affine, fit_standardizers
+from nmca_lightning.linalg import component_correlations
+from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel, ViewShapes
+from nmca_lightning.models.snapshots import Average, Best
+from nmca_lightning.models.towers import InputNoise, Tower
+from nmca_lightning.moments import ViewMoments, blank_missing, present
+from nmca_lightning.progress import Progress
+from nmca_lightning.rows import Batch, Rows, rows_of
+from nmca_lightning.solvers.linear import Directions, RidgePath, fit_linear
+from nmca_lightning.solvers.robust import robust_residuals
+
+# Rows that align the views, and rows that judge them, after each epoch.
+_JUDGING_ROWS = 10_000
+_IMAGE_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Recipe:
+    learning_rate: float
+    weight_decay: float
+    input_noise: float
+    averaging_steps: int
+    reconstruction_weight: float
+
+
+PLAIN = Recipe(1e-3, 0.0, 0.0, 1, 1e-3)
+# An MLP can memorise the pairing of a few thousand rows; noise, decay and averaging stop it.
+REGULARISED = Recipe(3e-3, 0.5, 0.6, 200, 0.02)
+
+
+class Encoded(NamedTuple):
+    """One view of a training batch; ``has`` (rows, 1) is None if no row can lack the view."""
+
+    scaled: Tensor
+    features: Tensor
+    embedding: Tensor
+    has: Tensor | None
+
+
+class GradientModel(MultiviewModel):
+    """After each epoch the views are aligned and judged on the validation rows. The model that
+    training leaves, and that every checkpoint predicts with, is the best so far.
+
+    Settings left at None follow the encoders: MLPs are regularised, and others get plain Adam.
+
+    Args:
+        encoder: A name or a module, for all views or in a list; ``"auto"`` lets the model choose.
+        hidden: Layer widths of the encoders given by name.
+        dropout: Dropout of the encoders given by name.
+        random_start: Start from random weights, not from a solved model.
+        learning_rate: AdamW's; 3e-3 for MLPs, else 1e-3.
+        weight_decay: AdamW's; 0.5 for MLPs, else 0.
+        input_noise: Deviation of the noise added to standardised inputs; 0.6 for MLPs, else 0.
+        averaging_steps: Steps over which weights are averaged; 200 for MLPs, else 1.
+        keep_best: False leaves the last weights instead of the best.
+    """
+
+    def __init__(
+        self,
+        view_shapes: ViewShapes,
+        n_components: int | None = None,
+        encoder: nn.Module | str | list[nn.Module | str] = "auto",
+        hidden: list[int] | None = None,
+        dropout: float | None = None,
+        random_start: bool = False,
+        learning_rate: float | None = None,
+        weight_decay: float | None = None,
+        input_noise: float | None = None,
+        averaging_steps: int | None = None,
+        keep_best: bool = True,
+    ) -> None:
+        super().__init__(view_shapes, n_components)
+        self.heads = nn.ModuleList(
+            Affine(self.n_components, self.n_components) for _ in self.widths
+        )
+        self.choices = per_view(encoder, len(self.widths))
+        self.build_towers(self.default_table_encoder())
+        self.seed = int(torch.randint(2**31, ()))
+        self.best, self.average = Best(), Average([], 1)
+        self._noises: list[InputNoise] = []
+        self._resumed_average: list[Tensor] | None = None
+        self._judged_at, self._score = -1, 0.0
+
+    def default_table_encoder(self) -> str:
+        return "mlp"
+
+    def decoder_inputs(self, tower: Tower) -> int:
+        """How many columns a tower's decoder reads; 0 for no decoder."""
+        return 0
+
+    def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
+        """Named terms. Their sum is minimised."""
+        raise NotImplementedError
+
+    def build_towers(self, table_encoder: str) -> None:
+        options = {key: self.hparams[key] for key in ("hidden", "dropout") if self.hparams[key]}
+        built = []
+        for choice, shape, name in zip(
+            self.choices, self.view_shapes, self.record.names, strict=True
+        ):
+            automatic = table_encoder if len(shape) == 1 else "conv"
+            encoder, n_features = build_encoder(
+                automatic if choice == "auto" else choice, shape, options, name
+            )
+            if n_features < self.n_components:
+                raise InputError(
+                    f"The encoder of {name} gives {n_features} features, too few for "
+                    f"{self.n_components} components"
+                )
+            built.append((encoder, n_features, shape))
+        can_start = all(Tower.can_start(encoder, shape) for encoder, _, shape in built)
+        self.starts = can_start and not self.hparams["random_start"]
+        self.towers: Any = nn.ModuleList(
+            Tower(*parts, self.n_components, self.starts) for parts in built
+        )
+        for tower in self.towers:
+            if n_inputs := self.decoder_inputs(tower):
+                tower.add_decoder(n_inputs)
+        self.towers.to(self.dtype)
+        recipe = REGULARISED if all(isinstance(t.encoder, MLP) for t in self.towers) else PLAIN
+        given = {key: self.hparams.get(key) for key in vars(recipe)}
+        self.recipe = Recipe(
+            **{k: getattr(recipe, k) if v is None else v for k, v in given.items()}
+        )
+
+    @property
+    def channelwise(self) -> bool:
+        return all(tower.channelwise for tower in self.towers)
+
+    @property
+    def linearizes(self) -> bool:
+        return self.channelwise or bool(self.curves)
+
+    def straighten(self, index: int, scaled: Tensor) -> Tensor:
+        if self.channelwise:
+            return self.towers[index].encoder(scaled.to(self.dtype))
+        return super().straighten(index, scaled)
+
+    def features(self, index: int, scaled: Tensor) -> Tensor:
+        blocks = scaled.to(self.dtype).split(_IMAGE_BLOCK if scaled.ndim > 2 else 2**12)
+        return torch.cat([self.towers[index](block)[1] for block in blocks])
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        with torch.no_grad(), evaluating(self):
+            yield
+
+    def embed(self, rows: Rows) -> Tensor:
+        """(views, rows, K) B f of all ``rows`` on the CPU; each process encodes its share."""
+        empty = torch.zeros(0, len(self.widths), self.n_components, dtype=torch.float64)
+        with self.frozen():
+            blocks = [torch.stack(self.view_features(b.views), 1).cpu() for b in own_rows(rows)]
+        return gather_rows(torch.cat([empty, *blocks])).transpose(0, 1)
+
+    # Before the first step
+
+    def prepare(self, rows: Rows, progress: Progress) -> None:
+        self.cpu()
+        if not self.record.data:
+            self.start(rows, progress)
+        sample = rows.sample(1000).take().views
+        self._noises = [
+            InputNoise(front(view))
+            for front, view in zip(self.fronts, sample, strict=True)
+            if self.recipe.input_noise
+        ]
+        self._may_lack_views = any(not present(v).all() for block in rows for v in block.views)
+        self.best, self._judged_at = Best(), -1
+
+    def start(self, rows: Rows, progress: Progress) -> None:
+        """Learn the scaling and, unless the start is random, begin at ridge CCA."""
+        fit_standardizers(self.fronts, rows)  # type: ignore[arg-type]
+        if self.starts:
+            self.start_towers(self.fit_scaled(rows))
+
+    def fit_scaled(self, rows: Rows) -> Directions:
+        def scaled(views: list[Tensor]) -> list[Tensor]:
+            return [blank_missing(front(v), v) for front, v in zip(self.fronts, views, strict=True)]
+
+        # Input noise acts as a ridge, so under it the start needs no search for one.
+        ridges = [0.1] * len(self.widths) if self.recipe.input_noise else None
+        return fit_linear(scaled, rows, self.n_components, ridges).directions
+
+    def start_towers(self, directions: Directions) -> None:
+        for index, tower in enumerate(self.towers):
+            tower.start_at(directions, index)
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.AdamW(
+            self.towers.parameters(),
+            lr=self.recipe.learning_rate,
+            weight_decay=self.recipe.weight_decay,
+            # Lightning cannot clip a fused optimiser's gradients under mixed precision.
+            fused=not self.trainer.gradient_clip_val,
+        )
+
+    def on_fit_start(self) -> None:
+        # A loaded model is in eval mode. Modules that the user froze in a fresh one stay so.
+        if not self.training:
+            self.train()
+
+    def on_train_start(self) -> None:
+        source: Any = getattr(self.trainer, "datamodule", None)
+        self._batch_rows = min(source.batch_size, rows_of(source, "train").count)
+        self._noises = [noise.to(self.device) for noise in self._noises]
+        self.average = Average(self.towers.parameters(), self.recipe.averaging_steps)
+        for value, saved in zip(self.average.values, self._resumed_average or [], strict=False):
+            value.copy_(saved)
+        self._resumed_average, self._averaged_at = None, self.global_step
+        if not self.best.state:
+            self.judge()
+            self.after_start_is_judged()
+
+    def after_start_is_judged(self) -> None:
+        """The start is safe as the best so far; the live weights may now leave it."""
+
+    # Each step
+
+    def _seed_step(self, batch_idx: int, stream: int) -> None:
+        """Noise and dropout follow from the step's number, so a resumed run repeats them."""
+        seed = hash((self.seed, self.global_step, batch_idx, stream)) % 2**63
+        (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
+
+    def encode(self, batch: Batch, batch_idx: int) -> list[Encoded]:
+        dtype = self.dtype
+        inputs = scaled = [
+            front(v).to(dtype) for front, v in zip(self.fronts, batch.views, strict=True)
+        ]
+        if self._noises:
+            # Drawn for the whole batch, so that the number of processes does not change it.
+            self._seed_step(batch_idx, -1)
+            own = own_span(self._batch_rows)
+            inputs = [
+                view.add(noise(self._batch_rows)[own].view_as(view), alpha=self.recipe.input_noise)
+                for view, noise in zip(scaled, self._noises, strict=True)
+            ]
+        self._seed_step(batch_idx, rank())
+        return [
+            Encoded(clean, *tower(noisy), present(raw)[:, None] if self._may_lack_views else None)
+            for tower, noisy, clean, raw in zip(
+                self.towers, inputs, scaled, batch.views, strict=True
+            )
+        ]
+
+    def mean_square(self, errors: Sequence[Tensor], views: Sequence[Encoded]) -> Tensor:
+        """Summed over views and coordinates, as in equation 14, and averaged over rows."""
+        masked = [
+            e.flatten(1) if v.has is None else e.flatten(1) * v.has
+            for e, v in zip(errors, views, strict=True)
+        ]
+        # DDP averages the processes' gradients.
+        return torch.cat(masked, dim=1).square().sum() * (world_size() / self._batch_rows)
+
+    def reconstruction(
+        self, codes: Sequence[Tensor], views: Sequence[Encoded]
+    ) -> dict[str, Tensor]:
+        if not self.recipe.reconstruction_weight:
+            return {}
+        errors = [
+            t.decoder(code) - v.scaled for t, code, v in zip(self.towers, codes, views, strict=True)
+        ]
+        return {
+            "reconstruction": self.recipe.reconstruction_weight * self.mean_square(errors, views)
+        }
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        terms = self.losses(self.encode(batch, batch_idx), batch)
+        first, *others = terms.values()
+        loss = sum(others, first)
+        # One call of self.log costs a fifth of a fast step.
+        if (self.global_step + 1) % max(1, getattr(self.trainer, "log_every_n_steps", 1)) == 0:
+            values = {
+                f"train/{name}": term.detach() for name, term in {**terms, "loss": loss}.items()
+            }
+            self.log_dict(values, sync_dist=True)
+        return loss
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self._update_average()
+
+    def _update_average(self) -> None:
+        if self._averaged_at != self.global_step:
+            self._averaged_at = self.global_step
+            self.average.update(self.global_step)
+
+    # After each epoch
+
+    def align(self, embeddings: Tensor, names: Sequence[str]) -> Directions:
+        if embeddings.isinf().any() or embeddings.isnan().all(dim=(1, 2)).any():
+            raise CollapseError("The embeddings are no longer finite. Lower the learning rate")
+        widths = [self.n_components] * len(embeddings)
+        names = [f"The embedding of {name}" for name in names]
+        path = RidgePath(ViewMoments(widths).add(list(embeddings)), self.n_components, names)
+        return path.solve([0.0] * len(widths))
+
+    def judge(self) -> None:
+        """Align the views on training rows, score them on validation rows, and keep the best."""
+        if self._judged_at == self.global_step:
+            return
+        self._judged_at, is_start = self.global_step, not self.best.state
+        self._update_average()
+        source = getattr(self.trainer, "datamodule", None)
+        train, val = (rows_of(source, part).sample(_JUDGING_ROWS) for part in ("train", "val"))
+        with self.average.swapped_in(), self.frozen():
+            embeddings = self.embed(train)
+            directions = self.align(embeddings, train.data.names)
+            if is_start and self.starts and not self.record.held_out:
+                # The solver has aligned its start, and with more care for outliers.
+                identity = torch.eye(self.n_components, dtype=torch.float64)
+                directions = Directions(
+                    [identity] * len(embeddings), [identity[0] * 0] * len(embeddings)
+                )
+            judged = directions(list(self.embed(val) if val.count else embeddings))
+            correlations, gap = (
+                component_correlations(judged),
+                float(robust_residuals(judged).log().mean()),
+            )
+            self._score = float(correlations.mean())
+            positions = np.arange(train.count)[:: -(-train.count // CALIBRATION_ROWS)]
+            sample = train.take(positions)
+            components = directions(list(embeddings[:, positions])).to(self.device)
+            components = self.adopt(directions, components, sample)
+            if self.best.is_beaten_by(self._score, gap) or not self.hparams["keep_best"]:
+                self.fit_fusion(components, sample)
+                self.record.held_out = correlations.tolist()
+                self.best.replace(self, self._score, self.global_step)
+                if is_start and self.starts and self._score > 0.9:
+                    self.best.gap_limit = gap
+
+    def fit_fusion(self, components: Tensor, sample: Batch) -> None:
+        if not self.curves or not (self.channelwise or not self.best.state):
+            return self.fusion.fit(components)
+        weights = [
+            (tower.skip or tower.project).weight.T.double() @ head["weights"]  # type: ignore[index]
+            for tower, head in zip(self.towers, self.heads, strict=True)
+        ]
+        self.fusion.fit_channels(
+            components, [v.to(self.device) for v in sample.views], self.curves, weights
+        )
+
+    def on_validation_start(self) -> None:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.judge()
+
+    def validation_step(self, batch: Batch, batch_idx: int = 0) -> None:
+        with self.average.swapped_in():
+            super().validation_step(batch, batch_idx)
+
+    def on_train_epoch_end(self) -> None:
+        self.judge()
+        self.log("score", self._score)
+
+    def on_train_end(self) -> None:
+        self.judge()
+        self.load_state_dict(self.best.state)
+        self.average = Average([], 1)
+
+    # Checkpoints
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "encoder": plain([describe(t.encoder) for t in self.towers])}
+
+    @classmethod
+    def restore_arguments(cls, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        if "encoder" in given:
+            return {**saved, **given}
+        if own := [spec["class"] for spec in saved["encoder"] if spec["name"] is None]:
+            raise InputError(
+                f"This model has an encoder of your own ({own[0]}), and a checkpoint never chooses "
+                "what code runs. Pass it again: load(path, encoder=...) or --model.encoder"
+            )
+        encoders = [named_encoder(spec["name"], spec["options"]) for spec in saved["encoder"]]
+        return {**saved, "encoder": encoders, **given}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if not self.best.state:
+            return
+        if self.average.values:
+            self._update_average()
+        if "optimizer_states" in checkpoint:
+            checkpoint[KEY]["training"] = {
+                "weights": checkpoint["state_dict"],
+                "average": self.average.values,
+                "best": [self.best.score, self.best.gap_limit, self.best.step],
+                "judged": [self._judged_at, self._score],
+                "seed": self.seed,
+            }
+        checkpoint["state_dict"] = self.best.state
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self._trainer is None or self.trainer.state.fn != "fit":
+            return
+        if (training := checkpoint[KEY].get("training")) is None:
+            raise InputError(
+                "Cannot resume: the checkpoint holds a finished model and no optimiser"
+            )
+        self.best = Best(checkpoint["state_dict"], *training["best"])
+        self._judged_at, self._score = training["judged"]
+        self.seed, self._resumed_average = training["seed"], training["average"]
+        checkpoint["state_dict"] = training["weights"]

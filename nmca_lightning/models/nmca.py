@@ -1,0 +1,113 @@
+"""Nonlinear Multiview Component Analysis (Lyu and Fu, 2020)."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from lightning import Callback
+from torch import Tensor, nn
+
+from nmca_lightning.callbacks.procrustes import ProcrustesUpdate, solve_procrustes
+from nmca_lightning.fitted import ChannelCurves
+from nmca_lightning.models.base import ViewShapes
+from nmca_lightning.models.classical import KCCA
+from nmca_lightning.models.gradient import Encoded, GradientModel
+from nmca_lightning.models.snapshots import Average
+from nmca_lightning.models.spline_nmca import fit_curves
+from nmca_lightning.models.towers import Tower
+from nmca_lightning.progress import Progress
+from nmca_lightning.rows import Batch, Rows
+from nmca_lightning.solvers.linear import Directions, pilot_rows
+
+# By how much a kernel must beat the splines' held-out correlation to show that channels mix.
+_KERNEL_MARGIN = 0.02
+_KERNEL_RIDGE = 1.0
+
+
+class NMCA(GradientModel):
+    """Equation 14: each view's B f is fitted to a common U, while g undoes f.
+
+    Tables start from the spline solver, unless ``random_start`` asks for the paper's start. With
+    ``encoder="auto"`` the encoders are channel-wise, or MLPs if a kernel fit shows that the shared
+    part is more than a mixture of bent channels.
+
+    Args:
+        reconstruction_weight: λ; 0.02 for MLPs, else 1e-3.
+        procrustes_every: Optimiser steps between updates of U.
+        zero_mean: False gives the paper's ablation without that constraint on U.
+    """
+
+    def __init__(
+        self,
+        view_shapes: ViewShapes,
+        n_components: int | None = None,
+        reconstruction_weight: float | None = None,
+        procrustes_every: int = 100,
+        zero_mean: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(view_shapes, n_components, **kwargs)
+        ProcrustesUpdate(procrustes_every)
+        self.target: Tensor | None = None
+        self._kernel_start: tuple[Tensor, Directions] | None = None
+        if self.starts:
+            self.fronts = nn.ModuleList(ChannelCurves(width) for width in self.widths)
+
+    def default_table_encoder(self) -> str:
+        # Only an MLP has dropout, and only it can keep up with a convolution.
+        mixes = self.hparams["dropout"] or any(len(shape) > 1 for shape in self.view_shapes)
+        return "mlp" if mixes else "channelwise"
+
+    def decoder_inputs(self, tower: Tower) -> int:
+        return 0 if self.hparams["reconstruction_weight"] == 0 else tower.n_features
+
+    def own_callbacks(self) -> Iterable[Callback]:
+        update = ProcrustesUpdate(self.hparams["procrustes_every"], self.hparams["zero_mean"])
+        return [update, *super().own_callbacks()]
+
+    def start(self, rows: Rows, progress: Progress) -> None:
+        if not self.starts:
+            return super().start(rows, progress)
+        spline = fit_curves(self.curves, rows, self.n_components, progress)
+        may_choose = all(choice == "auto" for choice in self.choices) and spline.typical is None
+        if may_choose or not self.channelwise:
+            kernel = KCCA(self.view_shapes, self.n_components, bandwidth=1.0, ridge=_KERNEL_RIDGE)
+            kernel.prepare(pilot_rows(rows), progress)
+            gain = torch.tensor(kernel.record.held_out).mean() - spline.held_out.mean()
+            if may_choose and (gain > _KERNEL_MARGIN or sum(self.widths) > rows.count):
+                self.build_towers("mlp")
+            if not self.channelwise:
+                self._kernel_start = self._follow(kernel, rows)
+        self.start_towers(spline.directions)
+
+    def _follow(self, kernel: KCCA, rows: Rows) -> tuple[Tensor, Directions]:
+        """The kernel fit's summed components on all rows, and the linear maps nearest to them."""
+        summed = torch.cat([kernel.aligned(block.views).nanmean(dim=0) for block in rows])
+        sample = rows.sample(2000).take().views
+        target, weights = solve_procrustes(kernel.aligned(sample).nanmean(dim=0)), []
+        for front, view in zip(self.fronts, sample, strict=True):
+            # Ridge regression in the rows' space, which suits views of any width.
+            scaled = front(view)
+            gram = scaled @ scaled.T + len(view) * torch.eye(len(view))
+            weights.append(scaled.T @ torch.linalg.solve(gram, target))
+        return summed, Directions(weights, [target[0] * 0] * len(weights))
+
+    def after_start_is_judged(self) -> None:
+        if self._kernel_start is not None:
+            self.start_towers(self._kernel_start[1])
+            self.average = Average(self.towers.parameters(), self.recipe.averaging_steps)
+            self._kernel_start = None
+
+    def summed_embeddings(self, rows: Rows) -> Tensor:
+        """(rows, K) the sum over views of B f, which equation 19 turns into U."""
+        if self._kernel_start is not None and self.global_step == 0:
+            return self._kernel_start[0]
+        return self.embed(rows).nanmean(dim=0) * len(self.widths)
+
+    def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
+        assert self.target is not None
+        target = self.target.index_select(0, batch.rows)
+        return {
+            "matching": self.mean_square([view.embedding - target for view in views], views),
+            **self.reconstruction([view.features for view in views], views),
+        }

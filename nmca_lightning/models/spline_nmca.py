@@ -1,0 +1,44 @@
+"""NMCA with a monotone spline for each channel."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from nmca_lightning.errors import InputError
+from nmca_lightning.fitted import ChannelCurves
+from nmca_lightning.models.base import ViewShapes
+from nmca_lightning.models.closed_form import ClosedFormModel
+from nmca_lightning.moments import spans
+from nmca_lightning.progress import Progress
+from nmca_lightning.rows import Rows
+from nmca_lightning.solvers.linear import Directions
+from nmca_lightning.solvers.spline import SplineFit, fit_spline
+
+
+def fit_curves(
+    fronts: Sequence[ChannelCurves], rows: Rows, n_components: int, progress: Progress
+) -> SplineFit:
+    """Run the spline solver, and give each view's front its curves."""
+    fit = fit_spline(rows, n_components, progress.update)
+    for front, span in zip(fronts, spans([view.shape[1] for view in rows.data.views]), strict=True):
+        front.adopt(fit.linearizer, span)
+    return fit
+
+
+class SplineNMCA(ClosedFormModel):
+    """Equation 14 with strictly rising splines for f, which need no decoder to be invertible.
+
+    How far the curves may bend is chosen on a fifth of the training rows, along a path that
+    begins at ridge CCA.
+    """
+
+    def __init__(self, view_shapes: ViewShapes, n_components: int | None = None) -> None:
+        super().__init__(view_shapes, n_components)
+        for index, shape in enumerate(self.view_shapes):
+            if len(shape) > 1:
+                raise InputError(f"view{index} holds images; flatten them, or use NMCA or DCCA")
+        self.fronts = nn.ModuleList(ChannelCurves(width) for width in self.widths)
+
+    def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
+        fit = fit_curves(self.curves, rows, self.n_components, progress)
+        return fit.directions, fit.held_out

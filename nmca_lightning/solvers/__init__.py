@@ -1,0 +1,1 @@
+"""Numerical solvers: rows or moments in, a dataclass out. None imports Lightning."""

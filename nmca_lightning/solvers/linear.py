@@ -1,0 +1,230 @@
+"""Ridge CCA of any per-view features, generalised to any number of views."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import scipy.linalg
+import torch
+from torch import Tensor
+
+from nmca_lightning.distributed import own_rows
+from nmca_lightning.errors import CollapseError
+from nmca_lightning.linalg import component_correlations, principal_axes
+from nmca_lightning.moments import ViewMoments, spans
+from nmca_lightning.rows import Rows
+from nmca_lightning.splits import N_FOLDS
+
+Features = Callable[[list[Tensor]], list[Tensor]]
+
+# As shares of a view's mean variance.
+RIDGES = (0.0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 300.0)
+
+
+@dataclass(frozen=True)
+class Directions:
+    """A view's components are ``features @ weights - offsets``: (width, K) and (K,) a view."""
+
+    weights: list[Tensor]
+    offsets: list[Tensor]
+
+    @classmethod
+    def centred(cls, weights: Sequence[Tensor], means: Sequence[Tensor]) -> "Directions":
+        return cls(list(weights), [mean @ w for mean, w in zip(means, weights, strict=True)])
+
+    def __call__(self, features: Sequence[Tensor]) -> Tensor:
+        """(views, rows, K) components."""
+        parts = zip(features, self.weights, self.offsets, strict=True)
+        return torch.stack([view @ weights - offset for view, weights, offset in parts])
+
+
+@dataclass(frozen=True)
+class LinearFit:
+    """Directions, each view's ridge, and each component's correlation (K,) on held-out rows."""
+
+    directions: Directions
+    ridges: tuple[float, ...]
+    held_out: Tensor
+
+
+class RidgePath:
+    """The solutions for one set of moments, at any ridges."""
+
+    def __init__(self, moments: ViewMoments, n_components: int, names: Sequence[str]) -> None:
+        covariance, self.means = moments.covariance(), moments.means()
+        self.n_components = n_components
+        where = spans(moments.widths)
+        self.variances, self.axes = zip(
+            *[principal_axes(covariance[s, s]) for s in where], strict=True
+        )
+        for name, variances in zip(names, self.variances, strict=True):
+            if len(variances) < n_components:
+                raise CollapseError(
+                    f"{name} has collapsed: it varies in only {len(variances)} independent "
+                    f"directions on the training rows, too few for {n_components} components"
+                )
+        half = torch.cat([axes.T @ covariance[s] for axes, s in zip(self.axes, where, strict=True)])
+        self.cross = torch.cat(
+            [half[:, s] @ axes for axes, s in zip(self.axes, where, strict=True)], dim=1
+        )
+        self.ranks = [len(variances) for variances in self.variances]
+        for span in spans(self.ranks):
+            self.cross[span, span] = 0
+
+    def solve(self, ridges: Sequence[float]) -> Directions:
+        """Unit-variance components, by falling correlation net of the (absolute) ridges."""
+        gain = torch.cat([v + r for v, r in zip(self.variances, ridges, strict=True)]).rsqrt()
+        coupling = self.cross * gain * gain[:, None]
+        vectors = _leading_vectors(coupling, self.ranks, self.n_components)
+        vectors = torch.cat(
+            [torch.nn.functional.normalize(v, dim=0) for v in vectors.split(self.ranks)]
+        )
+        order = ((coupling @ vectors) * vectors).sum(dim=0).argsort(descending=True, stable=True)
+        parts = (gain[:, None] * vectors[:, order]).split(self.ranks)
+        weights = [
+            axes @ part / (variances @ part.square()).sqrt().clamp_min(1e-150)
+            for part, axes, variances in zip(parts, self.axes, self.variances, strict=True)
+        ]
+        return Directions.centred(weights, self.means)
+
+
+def _leading_vectors(coupling: Tensor, ranks: list[int], count: int) -> Tensor:
+    if len(ranks) == 2:
+        cross = coupling[: ranks[0], ranks[0] :]
+        if ranks[0] <= ranks[1]:
+            first = _top_eigenvectors(cross @ cross.T, count)
+            return torch.cat([first, cross.T @ first])
+        second = _top_eigenvectors(cross.T @ cross, count)
+        return torch.cat([cross @ second, second])
+    return _top_eigenvectors(coupling, count)
+
+
+def _top_eigenvectors(matrix: Tensor, count: int) -> Tensor:
+    top = (len(matrix) - count, len(matrix) - 1)
+    vectors = scipy.linalg.eigh(matrix.numpy(), subset_by_index=top)[1]
+    # LAPACK's partial solver can come back short when many eigenvalues are equal.
+    found = torch.from_numpy(vectors) if vectors.shape[1] == count else torch.linalg.eigh(matrix)[1]
+    return found[:, -count:].flip(1)
+
+
+def pilot_rows(rows: Rows) -> Rows:
+    """The sample on which settings are chosen: every row, unless there are very many."""
+    return rows.sample(max(2000, min(20_000, 40_000_000 // rows.row_values)))
+
+
+def _row_space(view: Tensor) -> Tensor | None:
+    """(width, rank) an orthonormal basis of the rows, if it is smaller than the view is wide."""
+    if view.shape[1] <= len(view):
+        return None
+    filled = view.nan_to_num()
+    variances, axes = principal_axes(filled @ filled.T)
+    return filled.T @ (axes * variances.rsqrt())
+
+
+class _CrossValidation:
+    def __init__(
+        self, views: list[Tensor], folds: Tensor, n_components: int, names: Sequence[str]
+    ) -> None:
+        self.folds = []
+        for fold in range(N_FOLDS):
+            held = folds == fold
+            moments = ViewMoments([view.shape[1] for view in views]).add([v[~held] for v in views])
+            try:
+                self.folds.append(
+                    (RidgePath(moments, n_components, names), [v[held] for v in views])
+                )
+            except CollapseError:
+                # A rare category can lie wholly within one fold.
+                if fold == N_FOLDS - 1 and not self.folds:
+                    raise
+            # Each further fold of a large problem costs seconds and settles little.
+            enough = 300 if sum(moments.widths) > 500 else 1000
+            if sum(len(views[0]) for _, views in self.folds) >= enough:
+                break
+
+    def correlations(self, ridges: Sequence[float]) -> Tensor:
+        """(K,) pooled over folds. Products of two views do not depend on a fold's signs."""
+        components = [path.solve(ridges)(views) for path, views in self.folds]
+        if len(components) == 1:
+            return component_correlations(components[0])
+        pooled = torch.cat(components, dim=1)
+        # With their mirror image, rows keep the centre of the fold that they were held out from.
+        return component_correlations(torch.cat([pooled, -pooled], dim=1))
+
+
+def _best_ridges(score: Callable[[tuple[int, ...]], float], n_views: int) -> tuple[int, ...]:
+    """Places in ``RIDGES``: the best for all views, then each view's moved while that pays."""
+    best = max(((place,) * n_views for place in range(0, len(RIDGES), 2)), key=score)
+    moved = True
+    while moved:
+        moved = False
+        for view in range(n_views):
+            for step in (1, -1, 3, -3):
+                trial = (*best[:view], best[view] + step, *best[view + 1 :])
+                if 0 <= trial[view] < len(RIDGES) and score(trial) > score(best) + 1e-3:
+                    best, moved = trial, True
+                    break
+    return best
+
+
+class _Reduction:
+    """Features in the coordinates of the pilot's row space, for views wider than it is long."""
+
+    def __init__(self, features: Features, rows: Rows) -> None:
+        self.pilot = pilot_rows(rows)
+        sample = features(self.pilot.take().views)
+        self.units = [float((v - v.nanmean(dim=0)).square().nanmean()) for v in sample]
+        self.bases = [_row_space(view) for view in sample]
+        self.sample = self._reduce(sample)
+        self.moments = ViewMoments([view.shape[1] for view in self.sample])
+        for block in own_rows(rows):
+            self.moments.add(self._reduce(features(block.views)))
+        self.moments.sync()
+
+    def _reduce(self, views: list[Tensor]) -> list[Tensor]:
+        return [
+            v if basis is None else v @ basis for v, basis in zip(views, self.bases, strict=True)
+        ]
+
+    def restore(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            w if basis is None else basis @ w for w, basis in zip(weights, self.bases, strict=True)
+        ]
+
+
+def fit_principal_axes(features: Features, rows: Rows, n_components: int) -> list[Tensor]:
+    """Each view's (width, K) directions of most variance."""
+    reduction = _Reduction(features, rows)
+    path = RidgePath(reduction.moments, n_components, rows.data.names)
+    return reduction.restore([axes[:, :n_components] for axes in path.axes])
+
+
+def fit_linear(
+    features: Features, rows: Rows, n_components: int, ridges: Sequence[float] | None = None
+) -> LinearFit:
+    """Ridge CCA on all ``rows``.
+
+    Args:
+        features: Maps views to float64 (rows, width) features, roughly centred; NaN rows mark a
+            missing view.
+        ridges: One a view, as shares of its mean variance; by default chosen by cross-validation.
+    """
+    reduction, names = _Reduction(features, rows), rows.data.names
+    path = RidgePath(reduction.moments, n_components, names)
+    validation = _CrossValidation(reduction.sample, reduction.pilot.folds(), n_components, names)
+
+    def absolute(shares: Sequence[float]) -> list[float]:
+        return [share * unit for share, unit in zip(shares, reduction.units, strict=True)]
+
+    @cache
+    def held_out(shares: tuple[float, ...]) -> Tensor:
+        return validation.correlations(absolute(shares))
+
+    def score(places: tuple[int, ...]) -> float:
+        return float(held_out(tuple(RIDGES[place] for place in places)).mean())
+
+    if ridges is None:
+        ridges = [RIDGES[place] for place in _best_ridges(score, len(names))]
+    found = path.solve(absolute(ridges))
+    directions = Directions(reduction.restore(found.weights), found.offsets)
+    return LinearFit(directions, tuple(ridges), held_out(tuple(ridges)))

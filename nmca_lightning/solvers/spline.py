@@ -1,0 +1,263 @@
+"""The path from ridge CCA to fine monotone splines, stopped by held-out rows."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nmca_lightning.distributed import own_rows
+from nmca_lightning.linalg import component_correlations
+from nmca_lightning.moments import ViewMoments
+from nmca_lightning.rows import Rows
+from nmca_lightning.solvers.gauss_newton import (
+    DIRECT_LIMIT,
+    ChannelMoments,
+    Disagreement,
+    Objective,
+    Point,
+    Prior,
+    free_start,
+    minimise,
+)
+from nmca_lightning.solvers.knots import Marginals, refine
+from nmca_lightning.solvers.linear import Directions, RidgePath, fit_linear, pilot_rows
+from nmca_lightning.solvers.robust import disagreement, gain_over, robust_residuals, suspect_rows
+from nmca_lightning.splines import DEGREE, Basis, Curves, Linearizer, by_view, side_by_side
+
+# Real views agree in part: few pieces, and less stiffness at each stop.
+SMOOTH_PIECES = 4
+SMOOTH_PRIORS = [Prior(5, 0.3, 0.003), Prior(1, 0.1, 0.003)]
+# Curves can make noisy channels cancel in ways that do not outlast a drift.
+SMOOTH_RIDGE = 0.03
+SMOOTH_TOLERANCE = 3e-4
+# Views that follow the model can agree exactly: no ridge, and more pieces at each stop.
+FINE_START = Prior(0, 0.3, 30)
+FINE_STOPS = [
+    (16, Prior(0, 0.3, 1)),
+    (24, Prior(0, 0.3, 1)),
+    (40, Prior(0, 0.1, 0.3)),
+    *[(64, Prior(0, 0.1, 0.1))] * 5,
+]
+# Standard errors by which smooth and fine curves must beat the simpler fit on held-out rows.
+SMOOTH_MARGIN, FINE_MARGIN = 0.5, 4
+# The fall in the mean log residual that earns one more fine stop.
+FINE_GAIN = 0.1
+# A stop may take a training residual this far below the last held-out one.
+FLOOR = 0.03
+EXACT = 1e-8
+# The covariance of this many ramps takes half a gigabyte.
+MAX_RAMPS = 8000
+MIN_ROWS = 100
+
+
+@dataclass(frozen=True)
+class SplineFit:
+    """A stop on the path.
+
+    Attributes:
+        held_out: (K,) correlations on rows that chose this stop but did not fit it.
+        prior: None for the linear fit.
+        typical: (K,) the median disagreement, where rows far beyond it are to count less.
+    """
+
+    linearizer: Linearizer
+    directions: Directions
+    ridges: tuple[float, ...]
+    held_out: Tensor
+    prior: Prior | None = None
+    typical: Tensor | None = None
+
+    def __call__(self, views: Sequence[Tensor]) -> Tensor:
+        """(views, rows, K) components."""
+        return self.directions(self.linearizer(views))
+
+    def row_weights(self, views: Sequence[Tensor]) -> Tensor:
+        if self.typical is None:
+            return torch.ones(len(views[0]), dtype=torch.float64)
+        # In wide views every tail row disagrees at first, and the curves need those rows.
+        tolerance = max(10, len(self.linearizer.fill))
+        return 1 / (1 + (disagreement(self(views)) / self.typical).mean(dim=1) / tolerance)
+
+
+def _ramps(basis: Basis, values: Tensor) -> Tensor:
+    """(channels, ramps, rows) the sums of each B-spline and all that follow it."""
+    ramps = basis.design(values)
+    for index in range(basis.size - 2, 0, -1):
+        ramps[:, index] += ramps[:, index + 1]
+    return ramps[:, 1:]
+
+
+class _Path:
+    """The pilot rows, split into those that fit each stop and those that judge it."""
+
+    def __init__(self, rows: Rows, n_components: int) -> None:
+        self.rows, self.n_components = rows, n_components
+        pilot = pilot_rows(rows)
+        self.views = pilot.take().views
+        self.marginals = Marginals(side_by_side(self.views))
+        self.straight = Linearizer(self.marginals.straight(), self.marginals.medians)
+        self.held = pilot.folds() == 0
+        self.fitting = [view[~self.held] for view in self.views]
+        self.judging = [view[self.held] for view in self.views]
+        self.most_pieces = MAX_RAMPS // len(self.marginals.varies) - DEGREE + 1
+
+    def residuals(self, fit: SplineFit) -> Tensor:
+        return robust_residuals(fit(self.judging))
+
+    def score(self, fit: SplineFit) -> float:
+        return float(self.residuals(fit).log().mean())
+
+    def beats(self, fit: SplineFit, rival: SplineFit, margin: float) -> bool:
+        gain, error = gain_over(fit(self.judging), rival(self.judging))
+        # Even a sure gain is not worth curves if it is below what new rows would vary by.
+        return gain > max(margin * error, (len(self.judging[0]) * self.n_components) ** -0.5)
+
+    def floors(self, fit: SplineFit) -> Tensor:
+        return FLOOR * self.residuals(fit)
+
+    def without_judging_rows(self, linear: SplineFit) -> SplineFit:
+        moments = ViewMoments([view.shape[1] for view in self.views]).add(
+            self.straight(self.fitting)
+        )
+        path = RidgePath(moments, self.n_components, self.rows.data.names)
+        return replace(linear, directions=path.solve(linear.ridges))
+
+    def gather(self, basis: Basis, blocks: Iterable[tuple[list[Tensor], Tensor]]) -> ViewMoments:
+        """The ramps' moments over blocks of views and row weights."""
+        moments = ViewMoments([view.shape[1] * (basis.size - 1) for view in self.views])
+        for block, block_weights in blocks:
+            for *views, weights in zip(
+                *[part.split(1024) for part in (*block, block_weights)], strict=True
+            ):
+                values = self.straight.values(views)
+                inside = (values >= basis.knots[:, :1]) & (values <= basis.knots[:, -1:])
+                inside = (inside | ~self.marginals.varies[:, None]).all(dim=0)
+                moments.add(by_view(_ramps(basis, values), views), inside * weights)
+        return moments
+
+    def channel_moments(self, basis: Basis, scores: Tensor, weights: Tensor) -> ChannelMoments:
+        """Of the pilot rows, given their normal scores and weights."""
+        shares, covariances, with_scores = weights / weights.sum(), [], []
+        parts = basis.knots, self.straight.values(self.views), scores
+        for knots, values, own in zip(*[part.split(16) for part in parts], strict=True):
+            ramps = _ramps(Basis(knots), values)
+            ramps = (ramps - (ramps @ shares)[..., None]).mul_(shares.sqrt())
+            covariances.append(ramps @ ramps.mT)
+            with_scores.append((ramps @ (own * shares.sqrt())[..., None])[..., 0])
+        covariance, with_score = torch.cat(covariances), torch.cat(with_scores)
+        # Any values do for a channel that is constant on these rows: only its prior moves it.
+        varies = (with_score.sum(dim=1) > 1e-9)[:, None]
+        return ChannelMoments(
+            torch.where(varies[..., None], covariance, torch.eye(basis.size - 1).double()),
+            torch.where(varies, with_score, 1),
+        )
+
+    def problem(
+        self, basis: Basis, scores: Tensor, weights: Tensor, ridges: Sequence[float]
+    ) -> Disagreement:
+        """On the fitting rows, given the pilot rows' normal scores and weights."""
+        moments = self.gather(basis, [(self.fitting, weights[~self.held])])
+        return Disagreement(basis, moments, self.channel_moments(basis, scores, weights), ridges)
+
+    def settle(self, stop: SplineFit, data: Disagreement, point: Point) -> SplineFit:
+        """``stop`` with the curves at ``point``, centred, and their unit-variance directions."""
+        curves = Curves.from_steps(data.basis, point.steps)
+        means = (data.means * point.steps).sum(dim=1, keepdim=True)
+        linearizer = Linearizer(Curves(data.basis, curves.coefficients - means), self.straight.fill)
+        covariance = (point.mixed * point.steps).sum(dim=2) * data.same_view - data.ridge.diag()
+        leading = point.directions[:, : self.n_components] * self.marginals.varies[:, None]
+        variances = (covariance @ leading * leading).split(data.widths)
+        weights = [
+            part / variance.sum(dim=0).clamp_min(1e-30).sqrt()
+            for part, variance in zip(leading.split(data.widths), variances, strict=True)
+        ]
+        directions = Directions(weights, [torch.zeros_like(part[0]) for part in weights])
+        return replace(stop, linearizer=linearizer, directions=directions)
+
+    def smooth_stops(self, linear: SplineFit) -> Iterator[SplineFit]:
+        basis = self.marginals.gaussian(SMOOTH_PIECES).basis
+        ridges = tuple(max(ridge, SMOOTH_RIDGE) for ridge in linear.ridges)
+        scores = self.marginals.normal_scores(self.straight.values(self.views))
+        data = self.problem(basis, scores, linear.row_weights(self.views), ridges)
+        steps = basis.gaps
+        for prior in SMOOTH_PRIORS:
+            point = minimise(Objective(data, prior, self.floors(linear)), steps, SMOOTH_TOLERANCE)
+            steps = point.steps
+            yield self.settle(replace(linear, ridges=ridges, prior=prior), data, point)
+
+    def fine_stops(self, linear: SplineFit) -> Iterator[SplineFit]:
+        values = self.straight.values(self.views)
+        trusted = ~suspect_rows(self.marginals.normal_scores(values))
+        marginals = Marginals(self.marginals.values[:, trusted])
+        scores, weights = marginals.normal_scores(values), trusted.double()
+        fit = replace(linear, ridges=(0.0,) * len(self.views))
+        floors = torch.full((self.n_components,), FLOOR, dtype=torch.float64)
+        for index, (pieces, prior) in enumerate(FINE_STOPS):
+            pieces = min(pieces, self.most_pieces)
+            if index == 0:
+                curves = marginals.gaussian(pieces)
+            else:
+                curves = refine(fit.linearizer.curves, pieces, self.marginals.range)
+            data = self.problem(curves.basis, scores, weights, fit.ridges)
+            starts = [curves.steps]
+            if index == 0:
+                starts = [minimise(Objective(data, FINE_START, floors), curves.steps).steps]
+                if curves.steps.numel() <= DIRECT_LIMIT:
+                    starts.append(free_start(data, starts[0], self.n_components))
+            points = [minimise(Objective(data, prior, floors), steps) for steps in starts]
+            fit = self.settle(replace(fit, prior=prior), data, min(points, key=lambda p: p.cost))
+            fit = replace(
+                fit, typical=disagreement(fit(self.fitting)).median(dim=0).values.clamp_min(1e-14)
+            )
+            weights, floors = fit.row_weights(self.views), self.floors(fit)
+            del data, points
+            yield fit
+
+    def on_all_rows(self, stop: SplineFit, prior: Prior) -> SplineFit:
+        curves = stop.linearizer.curves
+        blocks = ((block.views, stop.row_weights(block.views)) for block in own_rows(self.rows))
+        scores = self.marginals.normal_scores(self.straight.values(self.views))
+        channels = self.channel_moments(curves.basis, scores, stop.row_weights(self.views))
+        data = Disagreement(
+            curves.basis, self.gather(curves.basis, blocks).sync(), channels, stop.ridges
+        )
+        objective = Objective(data, prior, self.floors(stop))
+        point = minimise(objective, curves.steps, SMOOTH_TOLERANCE if prior.stiffness else 0.005)
+        held_out = component_correlations(stop(self.judging))
+        return self.settle(replace(stop, held_out=held_out), data, point)
+
+
+def fit_spline(
+    rows: Rows, n_components: int, progress: Callable[[], object] = lambda: None
+) -> SplineFit:
+    """Fit monotone curves and B to all ``rows``, as flexibly as held-out rows allow.
+
+    Args:
+        progress: Called after each stop.
+    """
+    path = _Path(rows, n_components)
+    ridge_cca = fit_linear(path.straight, rows, n_components)
+    linear = SplineFit(path.straight, ridge_cca.directions, ridge_cca.ridges, ridge_cca.held_out)
+    progress()
+    n_rows, n_channels = len(path.fitting[0]), len(path.marginals.varies)
+    if n_rows < max(MIN_ROWS, n_channels) or path.most_pieces < SMOOTH_PIECES:
+        return linear
+
+    start = path.without_judging_rows(linear)
+    smooth = min(path.smooth_stops(start), key=path.score)
+    progress()
+    best = smooth if path.beats(smooth, start, SMOOTH_MARGIN) else start
+
+    if n_rows >= 4 * n_channels and path.most_pieces >= 12:
+        stops, last_score = [], path.score(best)
+        for stop in path.fine_stops(start):
+            progress()
+            stops.append(stop)
+            gain, last_score = last_score - path.score(stop), path.score(stop)
+            if gain < (FINE_GAIN if len(stops) > 1 else 0) or path.residuals(stop).max() < EXACT:
+                break
+        fine = min(stops, key=path.score)
+        best = fine if path.beats(fine, best, FINE_MARGIN) else best
+
+    return linear if best.prior is None else path.on_all_rows(best, best.prior)

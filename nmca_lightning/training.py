@@ -1,0 +1,89 @@
+"""Trainers for the command line and for library calls: self-stopping and free of stray notices."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+
+from nmca_lightning.datamodules.base import MultiviewDataModule
+from nmca_lightning.models.base import MultiviewModel
+from nmca_lightning.models.closed_form import ClosedFormModel
+from nmca_lightning.progress import Progress
+
+PATIENCE = 8
+_STRAY_WARNINGS = (
+    ".*LeafSpec.*",
+    "GPU available but not used",
+    ".*It is recommended to use `self.log.*sync_dist=True",
+    "You're resuming from a checkpoint that ended before the epoch ended",
+    "Checkpoint directory .* exists and is not empty",
+    "The dirpath has changed from",
+    "Using `DistributedSampler` with the dataloaders",
+    "The `srun` command is available",
+    "Starting from v1.9.0, `tensorboardX`",
+)
+
+
+def early_stopping(patience: int = PATIENCE) -> EarlyStopping:
+    """Stops once ``patience`` epochs in a row have not raised the held-out correlation."""
+    return EarlyStopping(
+        "score", min_delta=3e-4, patience=patience, mode="max", check_on_train_epoch_end=True
+    )
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Drop Lightning's tips, and its warnings about things that this package handles."""
+    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for message in _STRAY_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+def fit_quietly(
+    model: MultiviewModel, data: MultiviewDataModule, progress: bool = False, **options: Any
+) -> None:
+    """Fit on one device, leaving no files. ``options`` are the Trainer's."""
+    if isinstance(model, ClosedFormModel):
+        with Progress(f"Solving {type(model).__name__}", progress) as bar:
+            model.begin(data.rows("train"), data.rows("all"), bar)
+        model.eval()
+        return
+    if not {"max_steps", "max_epochs"} & set(options):
+        options = {
+            "max_epochs": -1,
+            **options,
+            "callbacks": [early_stopping(), *options.get("callbacks", [])],
+        }
+    defaults: dict[str, Any] = {
+        "accelerator": "cpu",
+        "devices": 1,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_model_summary": False,
+        "enable_progress_bar": progress,
+        # The model judges itself on the validation rows; the loop would only log.
+        "limit_val_batches": 0,
+    }
+    with quiet_lightning():
+        trainer = Trainer(**{**defaults, **options})
+        try:
+            trainer.fit(model, datamodule=data)
+        except SystemExit:
+            # Lightning turns Ctrl-C into an exit, which would end a notebook's kernel.
+            if trainer.interrupted:
+                raise KeyboardInterrupt from None
+            raise
+    model.eval().trainer = None
