@@ -1,7 +1,7 @@
 """Find what several views of the same thing share."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 __version__ = "0.1.0"
 

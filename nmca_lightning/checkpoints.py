@@ -16,7 +16,7 @@ KEY = "nmca"
 
 
 def plain(value: Any) -> Any:
-    """``value`` as JSON's types, which are safe to load: NumPy numbers, paths and tuples are not."""
+    """``value`` as JSON's types, which are safe to load; NumPy numbers and paths are not."""
     return json.loads(
         json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
     )

@@ -71,7 +71,8 @@ class SharedComponents(BaseEstimator):
         self.model_, self.n_components_ = model, model.n_components
         self.correlations_ = np.array(model.record.held_out)
         self.n_features_in_ = model.widths
-        vars(self).pop("feature_names_in_", None)
+        if hasattr(self, "feature_names_in_"):
+            delattr(self, "feature_names_in_")
         if all(data.data.channels):
             self.feature_names_in_ = [np.array(names, dtype=object) for names in data.data.channels]
         return self

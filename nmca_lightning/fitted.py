@@ -43,7 +43,7 @@ class Fitted(nn.Module):
     ) -> None:
         destination.update({prefix + name: tensor for name, tensor in self.tensors.items()})
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state: dict[str, Tensor],
         prefix: str,

@@ -90,7 +90,7 @@ def plot_components(components: np.ndarray, labels: np.ndarray | None = None) ->
         pairs = [(first, min(first + 1, n_components - 1)) for first in range(0, n_components, 2)]
         pairs = [(a - (a == b), b) for a, b in pairs][:_MAX_PANELS]
     figure, axes = panels(len(pairs), size=(4.6, 3.8) if len(pairs) == 1 else (3.6, 3.0))
-    names, classes = [], np.zeros(len(points), int)
+    names, classes = np.array([]), np.zeros(len(points), int)
     if labels is not None:
         names, classes = np.unique(labels[rows].astype(str), return_inverse=True)
     palette = colormaps["tab10" if len(names) <= 10 else "tab20"]

@@ -13,7 +13,7 @@ from nmca_lightning.rows import rows_of
 
 
 class Figures(Callback):
-    """Draws the channels' curves and the components of validation rows, now and then and at the end.
+    """Draws the channels' curves and the components of held-out rows, at times and at the end.
 
     Args:
         every_n_seconds: Least time between pictures; each costs about a second.

@@ -73,7 +73,7 @@ class ProcrustesUpdate(Callback):
 
     def _hand_over(self, pl_module: LightningModule) -> None:
         assert self.target is not None
-        cast(HasTarget, pl_module).target = self.target.to(pl_module.device, pl_module.dtype)
+        cast(HasTarget, pl_module).target = self.target.to(next(pl_module.parameters()))
 
     def state_dict(self) -> dict[str, Any]:
         return {"target": self.target, "updated_at": self.updated_at}

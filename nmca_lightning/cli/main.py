@@ -13,7 +13,6 @@ COMMANDS = {
     "validate": ("trainer", "score a checkpoint on the validation rows"),
     "test": ("trainer", "score a checkpoint on the test rows"),
     "predict": ("trainer", "write a checkpoint's components for all rows"),
-    "reproduce": ("reproduce", "regenerate one of the paper's tables"),
     "encoders": ("encoders", "list the encoders that can be given by name"),
 }
 

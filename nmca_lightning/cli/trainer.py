@@ -70,7 +70,9 @@ class MultiviewCLI(LightningCLI):
         if path is None:
             if self.subcommand != "fit" or kind is None:
                 raise InputError(
-                    f"{self.subcommand} needs {'--model' if self.subcommand == 'fit' else '--ckpt_path'}"
+                    f"{self.subcommand} needs --ckpt_path"
+                    if self.subcommand != "fit"
+                    else "fit needs --model"
                 )
             return kind(self.datamodule.view_shapes, **given)
         checkpoint = read_checkpoint(path)

@@ -87,7 +87,7 @@ def build_encoder(
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode, after which each submodule gets its own mode back: ``train()`` wakes frozen ones."""
+    """Eval mode, after which each submodule gets its own mode back, frozen ones included."""
     modes = {part: part.training for part in module.modules()}
     module.eval()
     try:

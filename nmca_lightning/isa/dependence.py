@@ -45,6 +45,11 @@ def _contingencies(
     count, n_rows = signals.shape
     # A shared amplitude, the usual dependence in real signals, shows best in the tails.
     amplitudes = np.abs(ndtri(places)) ** 1.5
+    if ignore_leaks:
+        centred = signals - signals.mean(axis=1, keepdims=True)
+        amplitudes -= (
+            centred * (np.vecdot(amplitudes, centred) / np.vecdot(centred, centred))[:, None]
+        )
     yield np.atleast_2d(np.corrcoef(amplitudes)) ** 2, 1
     flat = cosines.reshape(-1, n_rows)
     moments = (flat @ flat.T / n_rows).reshape(count, -1, count, _ORDERS[-1]).swapaxes(1, 2)

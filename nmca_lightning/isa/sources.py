@@ -31,7 +31,7 @@ _RADII: dict[str, Source] = {
 }
 # Paths through a grid: a word is a corner, and a letter in it is one coordinate.
 _LETTERS = {
-    "A": "00 36 60 52 12",
+    "A": "00 12 36 52 60 52 12",
     "E": "46 06 03 33 03 00 40",
     "K": "06 00 03 46 03 40",
     "S": "56 16 05 04 13 43 52 51 40 00",

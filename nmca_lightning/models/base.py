@@ -67,8 +67,8 @@ class MultiviewModel(LightningModule):
         self.save_hyperparameters(ignore="encoder", logger=False)
         self.hparams.update(view_shapes=self.view_shapes, n_components=self.n_components)
         self.record = Record(default_names(len(self.widths)), [None] * len(self.widths))
-        self.fronts = nn.ModuleList(Standardizer(shape) for shape in self.view_shapes)
-        self.heads = nn.ModuleList(Affine(width, self.n_components) for width in self.widths)
+        self.fronts: Any = nn.ModuleList(Standardizer(shape) for shape in self.view_shapes)
+        self.heads: Any = nn.ModuleList(Affine(width, self.n_components) for width in self.widths)
         self.fusion = Fusion(len(self.widths), self.n_components)
         self.unmixing = Affine(self.n_components, self.n_components)
 
@@ -91,7 +91,7 @@ class MultiviewModel(LightningModule):
         return self.predict_views(views)[0]
 
     def predict_views(self, views: Sequence[Any]) -> Tensor:
-        """(1 + views, rows, K) the shared estimate, then each view's own; NaN where it is absent."""
+        """(1 + views, rows, K) the shared estimate, then each view's own or NaN."""
         tensors, dtype = self._complete(views)
         components = self.aligned(tensors, views)
         shared = self.fusion(components, tensors, self.curves)
@@ -129,7 +129,7 @@ class MultiviewModel(LightningModule):
         given = [torch.as_tensor(view, device=self.device) for view in views if view is not None]
         if len({len(view) for view in given}) != 1:
             raise InputError(f"Views must have the same number of rows: {[len(v) for v in given]}")
-        dtype = torch.float64 if given[0].dtype == torch.float64 else self.dtype
+        dtype: Any = torch.float64 if given[0].dtype == torch.float64 else self.dtype
         blank, rest = torch.full((), torch.nan, device=self.device), iter(given)
         return [
             blank.expand(len(given[0]), *shape) if view is None else next(rest)

@@ -40,7 +40,7 @@ class CCA(ClosedFormModel):
         return fit_linear(self.view_features, rows, self.n_components, self.ridges)
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
-        fit_standardizers(self.fronts, rows)  # type: ignore[arg-type]
+        fit_standardizers(self.fronts, rows)
         fit = self.fit_features(rows, progress)
         return fit.directions, fit.held_out
 

@@ -31,7 +31,7 @@ class ClosedFormModel(MultiviewModel):
         sample = rows.sample(CALIBRATION_ROWS).take()
         components = self.adopt(directions, directions(self.view_features(sample.views)), sample)
         if self.curves:
-            weights = [head["weights"] for head in self.heads]  # type: ignore[index]
+            weights = [head["weights"] for head in self.heads]
             self.fusion.fit_channels(components, sample.views, self.curves, weights)
         else:
             self.fusion.fit(components)

@@ -36,7 +36,7 @@ class Fusion(Fitted):
         curves: Sequence[ChannelCurves],
         weights: Sequence[Tensor],
     ) -> None:
-        """From the errors of channels, which (channels, K) ``weights`` carry into the components."""
+        """From the errors of channels, which (channels, K) ``weights`` carry forward."""
         terms, known = _terms(curves, views)
         if curves[0]["knots"].shape[1] == 2:
             # Straight lines have no slopes to tell the channels apart; only gaps differ by row.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -135,7 +135,7 @@ class GradientModel(MultiviewModel):
         self.towers: Any = nn.ModuleList(
             Tower(*parts, self.n_components, self.starts) for parts in built
         )
-        for tower in self.towers:
+        for tower in cast(list[Tower], self.towers):
             if n_inputs := self.decoder_inputs(tower):
                 tower.add_decoder(n_inputs)
         self.towers.to(self.dtype)
@@ -191,7 +191,7 @@ class GradientModel(MultiviewModel):
 
     def start(self, rows: Rows, progress: Progress) -> None:
         """Learn the scaling and, unless the start is random, begin at ridge CCA."""
-        fit_standardizers(self.fronts, rows)  # type: ignore[arg-type]
+        fit_standardizers(self.fronts, rows)
         if self.starts:
             self.start_towers(self.fit_scaled(rows))
 
@@ -257,11 +257,12 @@ class GradientModel(MultiviewModel):
                 for view, noise in zip(scaled, self._noises, strict=True)
             ]
         self._seed_step(batch_idx, rank())
+        outputs = [tower(view) for tower, view in zip(self.towers, inputs, strict=True)]
         return [
-            Encoded(clean, *tower(noisy), present(raw)[:, None] if self._may_lack_views else None)
-            for tower, noisy, clean, raw in zip(
-                self.towers, inputs, scaled, batch.views, strict=True
+            Encoded(
+                clean, features, embedding, present(raw)[:, None] if self._may_lack_views else None
             )
+            for (features, embedding), clean, raw in zip(outputs, scaled, batch.views, strict=True)
         ]
 
     def mean_square(self, errors: Sequence[Tensor], views: Sequence[Encoded]) -> Tensor:
@@ -353,7 +354,7 @@ class GradientModel(MultiviewModel):
         if not self.curves or not (self.channelwise or not self.best.state):
             return self.fusion.fit(components)
         weights = [
-            (tower.skip or tower.project).weight.T.double() @ head["weights"]  # type: ignore[index]
+            (tower.skip or tower.project).weight.T.double() @ head["weights"]
             for tower, head in zip(self.towers, self.heads, strict=True)
         ]
         self.fusion.fit_channels(

@@ -126,7 +126,7 @@ class Objective:
         )
 
     def _spectrum_terms(self, residuals: Tensor) -> tuple[Tensor, Tensor]:
-        """Eigenvalues of a component's correlation matrix: the small, repeated one and the large."""
+        """Eigenvalues of a component's correlation matrix: the small ones and the large."""
         leading = residuals[: self.n_components]
         return leading + self.floors, 1 + self.n_others * (1 - leading) + self.floors
 

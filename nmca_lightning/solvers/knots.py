@@ -46,15 +46,20 @@ class Marginals:
         deviations = (self.values - means).square().nanmean(dim=1, keepdim=True).sqrt()
         standard = (basis.sites - means) / deviations
         return Curves(
-            basis, torch.where(self.varies[:, None], standard, evenly(*_UNIT, basis.size))
+            basis,
+            torch.where(self.varies[:, None], standard, evenly(_UNIT[0], _UNIT[1], basis.size)),
         )
 
     def gaussian(self, pieces: int) -> Curves:
         """Curves that make each channel roughly Gaussian, with knots even in their height."""
         values = self._sorted.minimum(self.range[:, 1:])
         varies = self.varies[:, None]
-        scores = torch.where(varies, self._scores(values), evenly(*_UNIT, values.shape[1]))
-        values = torch.where(varies, values, evenly(*self.range.split(1, 1), values.shape[1]))
+        scores = torch.where(
+            varies, self._scores(values), evenly(_UNIT[0], _UNIT[1], values.shape[1])
+        )
+        values = torch.where(
+            varies, values, evenly(self.range[:, :1], self.range[:, 1:], values.shape[1])
+        )
         basis = _even_basis(scores, values, pieces)
         return Curves.from_steps(basis, interpolate(basis.sites, values, scores).diff())
 
