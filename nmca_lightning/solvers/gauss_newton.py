@@ -254,7 +254,7 @@ def minimise(objective: Objective, steps: Tensor, tolerance: float = 0.005) -> P
     return point
 
 
-def free_start(data: Disagreement, steps: Tensor, n_components: int) -> Tensor:
+def free_start(data: Disagreement, steps: Tensor, n_components: int, stiffness: float) -> Tensor:
     """Steps from the relaxed problem in which each component has curves of its own.
 
     That is an eigenproblem, so it has no local minima. It escapes the commonest one here, where a
@@ -264,7 +264,9 @@ def free_start(data: Disagreement, steps: Tensor, n_components: int) -> Tensor:
     form = data.form * steps.flatten() * steps.flatten()[:, None]
     identity = torch.eye(n_ramps, dtype=torch.float64)
     change = identity.diff(dim=0)
-    _blocks(form, n_channels).add_(1e-4 * n_ramps / _SPAN * change.T @ change + 1e-10 * identity)
+    _blocks(form, n_channels).add_(
+        stiffness * n_ramps / _SPAN * change.T @ change + 1e-10 * identity
+    )
     white, whitener = whiten_views(form, [width * n_ramps for width in data.widths])
     factors = (whitener @ torch.linalg.eigh(white)[1][:, :n_components]).view(*steps.shape, -1)
     # Each channel keeps the one shape that best stands for its K curves.

@@ -203,8 +203,11 @@ class _Path:
             starts = [curves.steps]
             if index == 0:
                 starts = [minimise(Objective(data, FINE_START, floors), curves.steps).steps]
-                if curves.steps.numel() <= DIRECT_LIMIT:
-                    starts.append(free_start(data, starts[0], self.n_components))
+            # One component near exact beside a poor one is the mark of a local minimum.
+            stuck = index in (1, 2) and floors.max() > 30 * floors.min()
+            if curves.steps.numel() <= DIRECT_LIMIT and (index == 0 or stuck):
+                stiffnesses = (1e-4, 1e-6) if stuck else (1e-4,)
+                starts += [free_start(data, starts[0], self.n_components, s) for s in stiffnesses]
             points = [minimise(Objective(data, prior, floors), steps) for steps in starts]
             fit = self.settle(replace(fit, prior=prior), data, min(points, key=lambda p: p.cost))
             fit = replace(
