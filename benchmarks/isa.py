@@ -76,7 +76,7 @@ def shapes(n_rows: int, seed: int, picture: Path | None) -> None:
     error = amari_index(product, [2, 2], isa.groups_) if len(isa.groups_) == 2 else np.nan
     print(f"seed {seed}: groups {isa.groups_}, Amari {error:.4f}", flush=True)
     if picture:
-        stages = {"Sources": sources, "First view": views[0], "Shared components": shared}
+        stages = {"Sources": sources, "Second view": views[1], "Shared components": shared}
         draw_stages(stages | {"After ISA": unmixed}, picture)
 
 
