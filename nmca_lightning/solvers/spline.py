@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nmca_lightning.distributed import own_rows
 from nmca_lightning.linalg import component_correlations
-from nmca_lightning.moments import ViewMoments
+from nmca_lightning.moments import ViewMoments, present
 from nmca_lightning.rows import Rows
 from nmca_lightning.solvers.gauss_newton import (
     DIRECT_LIMIT,
@@ -99,7 +99,12 @@ class _Path:
         self.straight = Linearizer(self.marginals.straight(), self.marginals.medians)
         self.held = pilot.folds() == 0
         self.fitting = [view[~self.held] for view in self.views]
-        self.judging = [view[self.held] for view in self.views]
+        # A filled gap hides how closely curves can agree, so its row counts only if it must.
+        gaps = torch.stack([view.isnan().any(dim=1) & present(view) for view in self.views])
+        self.whole = ~gaps.any(dim=0)
+        if min(self.whole[part].double().mean() for part in (self.held, ~self.held)) < 0.5:
+            self.whole[:] = True
+        self.judging = [view[self.held & self.whole] for view in self.views]
         self.most_pieces = MAX_RAMPS // len(self.marginals.varies) - DEGREE + 1
 
     def residuals(self, fit: SplineFit) -> Tensor:
@@ -188,7 +193,7 @@ class _Path:
 
     def fine_stops(self, linear: SplineFit) -> Iterator[SplineFit]:
         values = self.straight.values(self.views)
-        trusted = ~suspect_rows(self.marginals.normal_scores(values))
+        trusted = self.whole & ~suspect_rows(self.marginals.normal_scores(values))
         marginals = Marginals(self.marginals.values[:, trusted])
         scores, weights = marginals.normal_scores(values), trusted.double()
         fit = replace(linear, ridges=(0.0,) * len(self.views))
@@ -213,7 +218,7 @@ class _Path:
             fit = replace(
                 fit, typical=disagreement(fit(self.fitting)).median(dim=0).values.clamp_min(1e-14)
             )
-            weights, floors = fit.row_weights(self.views), self.floors(fit)
+            weights, floors = self.whole * fit.row_weights(self.views), self.floors(fit)
             del data, points
             yield fit
 
