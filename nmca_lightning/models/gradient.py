@@ -92,6 +92,10 @@ class GradientModel(MultiviewModel):
         keep_best: bool = True,
     ) -> None:
         super().__init__(view_shapes, n_components)
+        for name in (*vars(PLAIN), "dropout"):
+            value, limit = self.hparams.get(name), 1 if name == "dropout" else np.inf
+            if value is not None and not 0 <= value < limit:
+                raise InputError(f"{name} must be at least 0 and below {limit}, not {value}")
         self.heads = nn.ModuleList(
             Affine(self.n_components, self.n_components) for _ in self.widths
         )
