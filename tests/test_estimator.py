@@ -1,0 +1,188 @@
+"""What ``SharedComponents`` promises, whichever model is behind it."""
+
+import pickle
+import warnings
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import pearsonr, zscore
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+
+from nmca_lightning import SharedComponents
+from nmca_lightning.errors import InputError
+from nmca_lightning.models.catalog import MODELS
+
+TRAINED = ("nmca", "dcca", "dccae", "dgcca")
+
+
+def small(name, n_components=2):
+    if name in TRAINED:
+        return SharedComponents(n_components, name, 0, {"hidden": [8]}, {"max_steps": 4})
+    return SharedComponents(n_components, name, 0, {"n_landmarks": 40} if name == "kcca" else None)
+
+
+def make_views(n_rows=200):
+    rng = np.random.default_rng(1)
+    common = rng.normal(size=(n_rows, 2)) * [2, 1]
+    return [common @ rng.normal(size=(2, w)) + rng.normal(1, 0.5, (n_rows, w)) for w in (5, 6, 4)]
+
+
+@pytest.fixture
+def views():
+    return make_views()
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def fitted(request):
+    return small(request.param).fit(make_views())
+
+
+def test_components_are_aligned_standardised_and_ordered(fitted, views):
+    found = np.stack(fitted.transform(views))
+    correlations = np.mean([pearsonr(*pair).statistic for pair in combinations(found, 2)], axis=0)
+    assert found.shape == (3, 200, 2)
+    assert_allclose(found.mean(axis=1), 0, atol=0.1)
+    assert_allclose(found.std(axis=1), 1, atol=0.1)
+    assert correlations[0] > correlations[1] > 0.6
+    assert fitted.score(views) == pytest.approx(correlations.mean())
+    assert_allclose(fitted.correlations_, correlations, atol=0.15)
+    assert (fitted.n_components_, fitted.n_features_in_) == (2, [5, 6, 4])
+    assert list(fitted.get_feature_names_out()) == ["shared_1", "shared_2"]
+
+
+def test_each_component_rises_with_the_channel_that_follows_it_best(fitted, views):
+    covariances = zscore(views[0]).T @ fitted.transform(views)[0]
+    assert (covariances.max(axis=0) > -covariances.min(axis=0)).all()
+
+
+def test_a_clone_refits_identically_and_leaves_no_trace(fitted, views, capfd, caplog):
+    twin, state = clone(fitted), torch.get_rng_state()
+    with pytest.raises(NotFittedError):
+        twin.transform(views)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        found = twin.fit_transform(views)
+    assert_array_equal(found, fitted.transform(views))
+    assert twin.get_params() == small(fitted.model).get_params()
+    assert_array_equal(np.hstack(views), np.hstack(make_views()))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (*capfd.readouterr(), caplog.text) == ("", "", "")
+    assert not [str(warning.message) for warning in caught]
+    assert not list(Path().iterdir())
+
+
+def test_pickle_keeps_the_model_but_not_the_data(fitted, views):
+    stored = pickle.dumps(fitted)
+    assert_array_equal(pickle.loads(stored).shared(views), fitted.shared(views))
+    assert views[0][:3].tobytes() not in stored
+
+
+def test_a_row_does_not_depend_on_its_neighbours(fitted, views):
+    assert_allclose(fitted.shared([v[7:8] for v in views]), fitted.shared(views)[7:8], atol=1e-5)
+
+
+def test_a_view_may_be_none_or_rows_of_nan(fitted, views):
+    x, y, z = views
+    whole, without = fitted.shared(views), fitted.shared([x, None, z])
+    own = fitted.transform([x, None, z])
+    assert own[1] is None
+    assert_array_equal(own[2], fitted.transform(views)[2])
+    y[:20] = x[-1] = y[-1] = z[-1] = np.nan
+    assert np.isnan(fitted.transform(views)[1][:20]).all()
+    expected = np.vstack([without[:20], whole[20:-1], [np.nan, np.nan]])
+    assert_allclose(fitted.shared(views), expected, atol=1e-5)
+
+
+def test_fitting_goes_on_through_gaps_and_missing_views(fitted, views):
+    rng = np.random.default_rng(0)
+    views[0][rng.random(views[0].shape) < 0.03] = np.nan
+    views[1][:40] = views[2][30:60] = np.nan
+    found = clone(fitted).fit(views).shared(views)
+    assert np.abs(pearsonr(found, fitted.shared(make_views())).statistic).min() > 0.9
+
+
+def test_tesla_and_volts_give_the_same_components(fitted, views):
+    rescaled = [views[0] * 1e-13, views[1] * 1e-6 + 1e-3, views[2] * [1e-15, 1, 1e9, 1e-4]]
+    assert_allclose(clone(fitted).fit(rescaled).shared(rescaled), fitted.shared(views), atol=1e-3)
+
+
+def test_a_constant_channel_is_ignored(fitted, views):
+    padded = [np.insert(views[0], 1, 0.1, axis=1), np.insert(views[1], 0, 0, axis=1), views[2]]
+    model = clone(fitted).fit(padded)
+    found = model.shared(padded)
+    assert np.abs(pearsonr(found, fitted.shared(views)).statistic).min() > 0.95
+    padded[0][:, 1] = 50
+    assert_allclose(model.shared(padded), found, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda x, y: [x, y[:-1]], "200.*199"),
+        (lambda x, y: [x, np.where(y == y[3, 2], np.inf, y)], "view1 holds infinite.*row 3"),
+        (lambda x, y: [x, y[:, :1]], "view1, has only 1 channels"),
+        (lambda x, y: [x[:8], y[:8]], "Too few rows"),
+        (lambda x, y: [x, np.ones_like(y)], "view1 has collapsed"),
+        (lambda x, y: [x, y * np.nan], "No row has two views"),
+        (lambda x, y: [x, y[:, 0]], "view1 has shape"),
+        (lambda x, y: [x], "two or more views"),
+    ],
+    ids=["unequal", "infinite", "narrow", "short", "constant", "empty", "flat", "alone"],
+)
+def test_bad_input_gives_one_clear_error(name, damage, message, views):
+    with pytest.raises(InputError, match=message):
+        small(name).fit(damage(*views[:2]))
+
+
+def test_misuse_after_fitting_is_explained(views):
+    model = small("kcca").fit(views)
+    for call, given, message in [
+        (model.transform, views[:2], "takes 3 views, not 2"),
+        (model.transform, views[::-1], "view0 has shape"),
+        (model.shared, [None] * 3, "not all None"),
+        (model.score, [views[0], None, None], "two or more views"),
+        (model.linearize, views, "cannot linearize"),
+        (model.set_params(model="ica").fit, views, "one of spline, nmca"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call(given)
+
+
+def test_a_gap_counts_as_the_training_mean(views):
+    model, filled = small("cca").fit(views), views[0].copy()
+    filled[:9, 2], views[0][:9, 2] = filled[:, 2].mean(), np.nan
+    assert_allclose(model.transform(views)[0], model.transform([filled, None, None])[0])
+
+
+def test_shared_leans_on_the_reliable_views():
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(500, 1))
+    views = [truth + noise * rng.normal(size=(500, 3)) for noise in (0.2, 0.3, 3)]
+    model = SharedComponents(1, "cca").fit(views)
+    estimates = np.hstack([model.shared(views), np.mean(model.transform(views), axis=0)])
+    weighed, averaged = 1 - pearsonr(estimates, truth).statistic
+    assert weighed < averaged / 3
+
+
+def test_data_frames_bring_their_column_names(views):
+    frames = [pd.DataFrame(view).add_prefix("c") for view in views]
+    model = small("cca").fit(frames)
+    assert [list(names) for names in model.feature_names_in_] == [list(f) for f in frames]
+    assert_allclose(model.shared(frames), small("cca").fit(views).shared(views), atol=1e-10)
+    with pytest.raises(InputError, match="fitted order"):
+        model.transform([frames[0].iloc[:, ::-1], None, None])
+    with pytest.raises(InputError, match=r"lacks channels.*c0"):
+        model.transform([frames[0].rename(columns={"c0": "other"}), None, None])
+    assert not hasattr(model.fit(views), "feature_names_in_")
+
+
+def test_the_seed_matters_to_a_trained_model(views):
+    first, second = (small("dcca").set_params(random_state=s).fit(views) for s in (1, 2))
+    assert not np.array_equal(first.shared(views), second.shared(views))
