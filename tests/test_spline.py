@@ -85,12 +85,22 @@ def test_linear_data_gets_the_linear_answer(n_rows, width):
     np.testing.assert_allclose(pearsonr(spline.linearize(views)[0], views[0]).statistic, 1)
 
 
+@pytest.mark.parametrize("seed", [1, 6])
+def test_no_single_row_takes_a_component_over(seed):
+    rng = np.random.default_rng(seed)
+    common = rng.normal(size=(3200, 2)) * [2, 1]
+    views = [common @ rng.normal(size=(2, w)) + rng.normal(1, 0.5, (3200, w)) for w in (5, 6, 4)]
+    train, fresh = halves(views, 200)
+    spline, linear = (SharedComponents(2, m).fit(train).score(fresh) for m in ("spline", "cca"))
+    assert spline > linear - 0.01
+
+
 @pytest.mark.parametrize("damage", ["outliers", "constant", "duplicated", "gaps", "missing view"])
 def test_damage_does_not_spoil_the_other_rows(damage):
     (x, y), sources, _ = simulate(14)
-    damaged, rest = np.split(np.random.default_rng(0).permutation(1000), [50])
-    if damage == "gaps":
-        damaged, rest = np.split(np.arange(1000), [50])
+    # A sensor drops out in a burst; outliers are scattered.
+    order = np.arange(1000) if damage == "gaps" else np.random.default_rng(0).permutation(1000)
+    damaged, rest = np.split(order, [50])
     if damage == "outliers":
         x[damaged[:10], np.arange(10) % 5] += 50 * x.std()
     elif damage == "gaps":

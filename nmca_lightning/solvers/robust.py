@@ -43,6 +43,12 @@ def gain_over(components: Tensor, rival: Tensor) -> tuple[float, float]:
     return float(gain(runs >= 0)), float(partial.std(correction=0)) * (_RUNS - 1) ** 0.5
 
 
+def largest_share(components: Tensor) -> float:
+    """The most that one row carries of the variance of any of the (views, rows, K) components."""
+    squares = (components - components.nanmean(dim=1, keepdim=True)).square().nan_to_num()
+    return float((squares.amax(dim=1) / squares.sum(dim=1)).nan_to_num().max())
+
+
 def suspect_rows(scores: Tensor) -> Tensor:
     """(rows,) True for rows of (channels, rows) normal scores that lie far off the joint cloud."""
     n_channels = len(scores)

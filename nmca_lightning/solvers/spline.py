@@ -22,7 +22,13 @@ from nmca_lightning.solvers.gauss_newton import (
 )
 from nmca_lightning.solvers.knots import Marginals, refine
 from nmca_lightning.solvers.linear import Directions, RidgePath, fit_linear, pilot_rows
-from nmca_lightning.solvers.robust import disagreement, gain_over, robust_residuals, suspect_rows
+from nmca_lightning.solvers.robust import (
+    disagreement,
+    gain_over,
+    largest_share,
+    robust_residuals,
+    suspect_rows,
+)
 from nmca_lightning.splines import DEGREE, Basis, Curves, Linearizer, by_view, side_by_side
 
 # Real views agree in part: few pieces, and less stiffness at each stop.
@@ -31,6 +37,8 @@ SMOOTH_PRIORS = [Prior(5, 0.3, 0.003), Prior(1, 0.1, 0.003)]
 # Curves can make noisy channels cancel in ways that do not outlast a drift.
 SMOOTH_RIDGE = 0.03
 SMOOTH_TOLERANCE = 3e-4
+# Of a component's variance, that one row may carry.
+LARGEST_SHARE = 0.2
 # Views that follow the model can agree exactly: no ridge, and more pieces at each stop.
 FINE_START = Prior(0, 0.3, 30)
 FINE_STOPS = [
@@ -46,8 +54,8 @@ FINE_GAIN = 0.1
 # A stop may take a training residual this far below the last held-out one.
 FLOOR = 0.03
 EXACT = 1e-8
-# The covariance of this many ramps takes half a gigabyte.
-MAX_RAMPS = 8000
+# The covariance of this many ramps takes a gigabyte.
+MAX_RAMPS = 12_000
 MIN_ROWS = 100
 
 
@@ -263,9 +271,21 @@ def fit_spline(
             progress()
             stops.append(stop)
             gain, last_score = last_score - path.score(stop), path.score(stop)
-            if gain < (FINE_GAIN if len(stops) > 1 else 0) or path.residuals(stop).max() < EXACT:
+            # At the largest size a further stop only moves the knots, and takes many seconds.
+            needed = FINE_GAIN * (
+                30 if stop.linearizer.curves.steps.numel() > MAX_RAMPS * 0.9 else 1
+            )
+            if (
+                gain < (needed if len(stops) > 1 else -FINE_GAIN)
+                or path.residuals(stop).max() < EXACT
+            ):
                 break
         fine = min(stops, key=path.score)
         best = fine if path.beats(fine, best, FINE_MARGIN) else best
 
-    return linear if best.prior is None else path.on_all_rows(best, best.prior)
+    if best.prior is None:
+        return linear
+    final = path.on_all_rows(best, best.prior)
+    # Trimmed scores do not see it when smooth curves hand a component to one extreme row.
+    limit = max(LARGEST_SHARE, 2 * largest_share(linear(path.views)))
+    return linear if best is smooth and largest_share(final(path.views)) > limit else final
