@@ -40,6 +40,6 @@ def rows_present(view: View, allow_missing: bool = True) -> np.ndarray:
         counts = ", ".join(f"{some([_channel(view, c)])} ({gaps[c]})" for c in worst)
         notify(
             f"{view.origin} has {gaps.sum()} gaps in {n_present * len(gaps)} values, most in "
-            f"{counts}; each counts as its channel's training mean"
+            f"{counts}; each counts as a typical value of its channel"
         )
     return present

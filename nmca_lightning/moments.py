@@ -55,8 +55,9 @@ class Moments:
 
     def scatter(self) -> Tensor:
         """(width, width) the sum of centred outer products."""
-        full = self._lower.tril()
-        full += self._lower.tril(-1).T
+        full = self._lower.clone()
+        for start in range(0, len(full), _STRIP):
+            full[:start, start : start + _STRIP] = full[start : start + _STRIP, :start].T
         return full.addr_(self.total, self.mean, alpha=-1)
 
 

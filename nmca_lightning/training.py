@@ -21,6 +21,7 @@ _STRAY_WARNINGS = (
     ".*It is recommended to use `self.log.*sync_dist=True",
     "You're resuming from a checkpoint that ended before the epoch ended",
     "Checkpoint directory .* exists and is not empty",
+    "Be aware that when using `ckpt_path`",
     "The dirpath has changed from",
     "Using `DistributedSampler` with the dataloaders",
     "The `srun` command is available",

@@ -27,6 +27,7 @@ class Synthetic(MultiviewDataModule):
         sources: The paper's parabola, Figure 5's standard Gaussian sources and interference, or
             a set of independent groups for ISA, such as ``"letters"``.
         n_held_out: Further rows drawn to validate on, and as many again to test on.
+        seed: Draws the sources, the mixing matrices and the noise, and orders the batches.
     """
 
     def __init__(

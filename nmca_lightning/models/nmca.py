@@ -77,6 +77,9 @@ class NMCA(GradientModel):
             if may_choose and (gain > _KERNEL_MARGIN or sum(self.widths) > rows.count):
                 self.build_towers("mlp")
             if not self.channelwise:
+                if spline.prior is not None and spline.typical is None:
+                    # Curves that only roughly fit squeeze away detail that an MLP could use.
+                    spline = fit_curves(self.curves, rows, self.n_components, progress, bend=False)
                 self._kernel_start = self._follow(kernel, rows)
         self.start_towers(spline.directions)
 

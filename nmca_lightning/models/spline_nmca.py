@@ -18,10 +18,14 @@ from nmca_lightning.splines import side_by_side
 
 
 def fit_curves(
-    fronts: Sequence[ChannelCurves], rows: Rows, n_components: int, progress: Progress
+    fronts: Sequence[ChannelCurves],
+    rows: Rows,
+    n_components: int,
+    progress: Progress,
+    bend: bool = True,
 ) -> SplineFit:
     """Run the spline solver, and give each view's front its curves."""
-    fit = fit_spline(rows, n_components, progress.update)
+    fit = fit_spline(rows, n_components, progress.update, bend)
     varies = Marginals(side_by_side(pilot_rows(rows).take().views)).varies
     for front, span in zip(fronts, spans([view.shape[1] for view in rows.data.views]), strict=True):
         front.adopt(fit.linearizer, span)

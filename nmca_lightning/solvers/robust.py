@@ -15,16 +15,26 @@ def disagreement(components: Tensor) -> Tensor:
     return gaps.nansum(dim=0) / ((~gaps.isnan()).sum(dim=0) - 1).clamp_min(1)
 
 
+def _novelty(components: Tensor) -> Tensor:
+    """(K,) the share of each component's winsorised variance that earlier ones leave."""
+    mean = components.nanmean(dim=0).nan_to_num()
+    clipped = mean.clamp(*mean.quantile(mean.new_tensor([0.025, 0.975]), dim=0))
+    unit = torch.nn.functional.normalize(clipped - clipped.mean(dim=0), dim=0)
+    gram = unit.T @ unit + 1e-9 * torch.eye(unit.shape[1], device=unit.device)
+    return torch.linalg.cholesky(gram).diagonal().square()
+
+
 def robust_residuals(components: Tensor) -> Tensor:
     """(K,) about one minus each component's correlation.
 
     Disagreement over spread, each a mean of its lower values: the geometric mean of that ratio
-    with 5% and with 25% of the rows trimmed.
+    with 10% and with 25% of the rows trimmed. Spread that repeats an earlier component's does not
+    count: one spike can make two components uncorrelated that are the same on all other rows.
     """
     spread = (components - components.nanmedian(dim=1, keepdim=True).values).square().nanmean(dim=0)
     totals = torch.stack([disagreement(components), spread]).sort(dim=1).values.cumsum(dim=1)
-    ratios = (totals[0] / totals[1])[[int(0.95 * (len(spread) - 1)), int(0.75 * (len(spread) - 1))]]
-    return ratios.nan_to_num(1, 1).prod(dim=0).sqrt().clamp_min(1e-14)
+    ratios = (totals[0] / totals[1])[[int(0.9 * (len(spread) - 1)), int(0.75 * (len(spread) - 1))]]
+    return (ratios.nan_to_num(1, 1).prod(dim=0).sqrt() / _novelty(components)).clamp(1e-14, 2)
 
 
 def gain_over(components: Tensor, rival: Tensor) -> tuple[float, float]:

@@ -44,18 +44,20 @@ FINE_START = Prior(0, 0.3, 30)
 FINE_STOPS = [
     (16, Prior(0, 0.3, 1)),
     (24, Prior(0, 0.3, 1)),
-    (40, Prior(0, 0.1, 0.3)),
-    *[(64, Prior(0, 0.1, 0.1))] * 5,
+    (40, Prior(0, 0.1, 1)),
+    *[(64, Prior(0, 0.1, 1))] * 5,
 ]
 # Standard errors by which smooth and fine curves must beat the simpler fit on held-out rows.
 SMOOTH_MARGIN, FINE_MARGIN = 0.5, 4
+# A burst of outliers inflates that error, so a gain this large needs no test.
+SURE_GAIN = 1.0
 # The fall in the mean log residual that earns one more fine stop.
 FINE_GAIN = 0.1
 # A stop may take a training residual this far below the last held-out one.
 FLOOR = 0.03
 EXACT = 1e-8
-# The covariance of this many ramps takes a gigabyte.
-MAX_RAMPS = 12_000
+# The covariance of this many ramps takes half a gigabyte. More only fit the training rows better.
+MAX_RAMPS = 8000
 MIN_ROWS = 100
 
 
@@ -84,7 +86,7 @@ class SplineFit:
         if self.typical is None:
             return torch.ones(len(views[0]), dtype=torch.float64)
         # In wide views every tail row disagrees at first, and the curves need those rows.
-        tolerance = max(10, len(self.linearizer.fill))
+        tolerance = max(10, len(self.linearizer.fill) ** 2 / 10)
         return 1 / (1 + (disagreement(self(views)) / self.typical).mean(dim=1) / tolerance)
 
 
@@ -124,7 +126,9 @@ class _Path:
     def beats(self, fit: SplineFit, rival: SplineFit, margin: float) -> bool:
         gain, error = gain_over(fit(self.judging), rival(self.judging))
         # Even a sure gain is not worth curves if it is below what new rows would vary by.
-        return gain > max(margin * error, (len(self.judging[0]) * self.n_components) ** -0.5)
+        return gain > SURE_GAIN or gain > max(
+            margin * error, (len(self.judging[0]) * self.n_components) ** -0.5
+        )
 
     def floors(self, fit: SplineFit) -> Tensor:
         return FLOOR * self.residuals(fit)
@@ -230,6 +234,27 @@ class _Path:
             del data, points
             yield fit
 
+    def is_spiked(self, fit: SplineFit) -> bool:
+        """Whether one row on which the views agree, so no outlier, is most of a component."""
+        return largest_share(fit(self.views) * fit.row_weights(self.views).sqrt()[:, None]) > 0.5
+
+    def best_fine_stop(
+        self, linear: SplineFit, rival: SplineFit, progress: Callable[[], object]
+    ) -> SplineFit:
+        """Follow the fine stops while they pay; ``rival`` if none is sound."""
+        stops, last_score, needed = [], self.score(rival), -FINE_GAIN
+        for stop in self.fine_stops(linear):
+            progress()
+            if self.is_spiked(stop):
+                break
+            stops.append(stop)
+            gain, last_score = last_score - self.score(stop), self.score(stop)
+            if gain < needed or self.residuals(stop).max() < EXACT:
+                break
+            # Near the largest size a further stop only moves the knots, and takes many seconds.
+            needed = 1.0 if stop.linearizer.curves.steps.numel() > 0.9 * MAX_RAMPS else FINE_GAIN
+        return min(stops, key=self.score, default=rival)
+
     def on_all_rows(self, stop: SplineFit, prior: Prior) -> SplineFit:
         curves = stop.linearizer.curves
         blocks = ((block.views, stop.row_weights(block.views)) for block in own_rows(self.rows))
@@ -245,19 +270,20 @@ class _Path:
 
 
 def fit_spline(
-    rows: Rows, n_components: int, progress: Callable[[], object] = lambda: None
+    rows: Rows, n_components: int, progress: Callable[[], object] = lambda: None, bend: bool = True
 ) -> SplineFit:
     """Fit monotone curves and B to all ``rows``, as flexibly as held-out rows allow.
 
     Args:
         progress: Called after each stop.
+        bend: False stops at straight lines.
     """
     path = _Path(rows, n_components)
     ridge_cca = fit_linear(path.straight, rows, n_components)
     linear = SplineFit(path.straight, ridge_cca.directions, ridge_cca.ridges, ridge_cca.held_out)
     progress()
     n_rows, n_channels = len(path.fitting[0]), len(path.marginals.varies)
-    if n_rows < max(MIN_ROWS, n_channels) or path.most_pieces < SMOOTH_PIECES:
+    if not bend or n_rows < max(MIN_ROWS, n_channels) or path.most_pieces < SMOOTH_PIECES:
         return linear
 
     start = path.without_judging_rows(linear)
@@ -266,26 +292,14 @@ def fit_spline(
     best = smooth if path.beats(smooth, start, SMOOTH_MARGIN) else start
 
     if n_rows >= 4 * n_channels and path.most_pieces >= 12:
-        stops, last_score = [], path.score(best)
-        for stop in path.fine_stops(start):
-            progress()
-            stops.append(stop)
-            gain, last_score = last_score - path.score(stop), path.score(stop)
-            # At the largest size a further stop only moves the knots, and takes many seconds.
-            needed = FINE_GAIN * (
-                30 if stop.linearizer.curves.steps.numel() > MAX_RAMPS * 0.9 else 1
-            )
-            if (
-                gain < (needed if len(stops) > 1 else -FINE_GAIN)
-                or path.residuals(stop).max() < EXACT
-            ):
-                break
-        fine = min(stops, key=path.score)
+        fine = path.best_fine_stop(start, best, progress)
         best = fine if path.beats(fine, best, FINE_MARGIN) else best
 
     if best.prior is None:
         return linear
     final = path.on_all_rows(best, best.prior)
-    # Trimmed scores do not see it when smooth curves hand a component to one extreme row.
+    # Trimmed scores do not see it when curves hand a component to one extreme row.
+    if best is not smooth:
+        return replace(best, held_out=final.held_out) if path.is_spiked(final) else final
     limit = max(LARGEST_SHARE, 2 * largest_share(linear(path.views)))
-    return linear if best is smooth and largest_share(final(path.views)) > limit else final
+    return linear if largest_share(final(path.views)) > limit else final
