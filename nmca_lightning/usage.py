@@ -1,0 +1,268 @@
+"""Uses of a fitted model: which channels carry a component, and one view from the others."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.utils.extmath import randomized_svd
+
+from nmca_lightning.errors import InputError
+from nmca_lightning.models.base import MultiviewModel
+from nmca_lightning.notices import some
+from nmca_lightning.rows import Rows
+
+_MAX_ROWS, _MIN_ROWS, _MAX_VALUES = 10_000, 500, 2**21
+_MAX_AXES = 64
+# In units of the features' mean variance; the last predicts the mean.
+_PENALTIES = np.r_[np.logspace(-6, 2, 9), 1e9]
+_MAX_KNOTS, _ROWS_PER_KNOT = 7, 50
+_FILL_ROUNDS = 8
+
+
+def bounded(rows: Rows) -> Rows:
+    """As many of ``rows`` as are cheap to hold at once."""
+    return rows.sample(min(_MAX_ROWS, max(_MIN_ROWS, _MAX_VALUES // rows.row_values)))
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    """The mean over the first axis, without gaps; 0 where there are only gaps."""
+    return np.nansum(values, axis=0) / np.maximum((~np.isnan(values)).sum(axis=0), 1)
+
+
+class _Scale:
+    """Standardises (rows, channels) values. Gaps stay NaN, and a constant channel becomes 0."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.mean = _mean(values)
+        deviation = np.sqrt(_mean((values - self.mean) ** 2))
+        self.deviation = np.where(deviation > 1e-13 * np.abs(self.mean), deviation, 0)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return (values - self.mean) / np.where(self.deviation > 0, self.deviation, np.inf)
+
+
+def column_correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """(A, B) correlations of (rows, A) with (rows, B), each pair on its own rows; 0 if constant."""
+    has_a, has_b = (~np.isnan(first)).astype(float), (~np.isnan(second)).astype(float)
+    a, b = (np.nan_to_num(_Scale(values)(values)) for values in (first, second))
+    count, sum_a, sum_b = np.maximum(has_a.T @ has_b, 1), a.T @ has_b, has_a.T @ b
+    spread = ((a * a).T @ has_b - sum_a**2 / count) * (has_a.T @ (b * b) - sum_b**2 / count)
+    products = a.T @ b - sum_a * sum_b / count
+    return products / np.sqrt(np.where(spread > 1e-9, spread, np.inf))
+
+
+def _flat(views: Sequence[Any]) -> list[Any]:
+    return [None if v is None else torch.as_tensor(v).cpu().flatten(1).numpy() for v in views]
+
+
+def _linearized(model: MultiviewModel, views: Sequence[Any]) -> list[Any]:
+    return _flat(model.linearize(views) if model.linearizes else views)
+
+
+@torch.no_grad()
+def loadings(model: MultiviewModel, rows: Rows) -> list[pd.DataFrame]:
+    """For each view, the (channels, K) correlations of its channels with the shared components.
+
+    Channels are linearized first, where the model can do that. The index holds their names.
+    """
+    views = [view.double() for view in bounded(rows).take().views]
+    shared = model.shared(views).cpu().numpy()
+    columns = [f"shared_{k + 1}" for k in range(model.n_components)]
+    return [
+        pd.DataFrame(column_correlations(view, shared), names, columns)
+        for view, names in zip(_linearized(model, views), rows.data.channels, strict=True)
+    ]
+
+
+class _Axes:
+    """At most ``_MAX_AXES`` principal axes of a standardised view. Gaps count as the mean."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.scale, self.axes = _Scale(values), None
+        self.loses = min(values.shape) > _MAX_AXES
+        if values.shape[1] > _MAX_AXES:
+            self.axes = randomized_svd(self(values), _MAX_AXES, n_iter=2, random_state=0)[2].T
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        scaled = np.nan_to_num(self.scale(values))
+        return scaled if self.axes is None else scaled @ self.axes
+
+
+class _Ridge:
+    """Regresses centred (rows, channels) targets with gaps on centred (rows, features).
+
+    Each channel takes the penalty that does best across ``folds``.
+    """
+
+    def fit(self, x: np.ndarray, y: np.ndarray, folds: np.ndarray) -> np.ndarray:
+        """Returns the (rows, channels) predictions of fits that left out each row's fold."""
+        known, y = ~np.isnan(y), np.nan_to_num(y)
+        x = np.c_[x, np.ones(len(x))]
+        gram = x.T @ x
+        penalties = _PENALTIES * gram.diagonal().mean()
+        if not known.all():
+            # Refilling gaps from the fit converges on each channel's fit to its own rows.
+            inverse = np.linalg.inv(gram + penalties[3] * np.eye(len(gram)))
+            for _ in range(_FILL_ROUNDS):
+                y = np.where(known, y, x @ (inverse @ (x.T @ y)))
+        cross = x.T @ y
+        parts = [folds == fold for fold in np.unique(folds)]
+        solved = [np.linalg.eigh(gram - x[p].T @ x[p]) for p in parts]
+        paths = [
+            (x[p] @ axes, variances[:, None], axes.T @ (cross - x[p].T @ y[p]))
+            for p, (variances, axes) in zip(parts, solved, strict=True)
+        ]
+        held_out, chosen = np.zeros_like(y), np.zeros(y.shape[1])
+        trial, least = np.zeros_like(y), np.full(y.shape[1], np.inf)
+        for penalty in penalties:
+            for part, (turned, variances, products) in zip(parts, paths, strict=True):
+                trial[part] = turned @ (products / (variances + penalty))
+            errors = np.sum((trial - y) ** 2, axis=0, where=known)
+            better = errors < least
+            np.copyto(held_out, trial, where=better)
+            chosen[better], least[better] = penalty, errors[better]
+        variances, axes = np.linalg.eigh(gram)
+        self.weights = axes @ (axes.T @ cross / (variances[:, None] + chosen))
+        return held_out
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return x @ self.weights[:-1] + self.weights[-1]
+
+
+class _Link:
+    """Each channel's mean in its own units, as a broken line in its linearized prediction.
+
+    The inverse of the learned curve would give the median, and blow up where the curve is flat.
+    """
+
+    def __init__(self, t: np.ndarray, y: np.ndarray) -> None:
+        n_knots = min(_MAX_KNOTS, len(t) // _ROWS_PER_KNOT)
+        self.knots = np.quantile(t, np.linspace(0, 1, n_knots + 2)[1:-1], axis=0)
+        basis = self._basis(t) * ~np.isnan(y.T)[:, None]
+        gram = basis @ basis.mT + 1e-3 * np.eye(n_knots + 2)
+        self.weights = np.linalg.solve(gram, basis @ np.nan_to_num(y.T)[..., None])
+
+    def _basis(self, t: np.ndarray) -> np.ndarray:
+        """(channels, terms, rows)."""
+        bends = [np.maximum(t - knot, 0).T for knot in self.knots]
+        return np.stack([np.ones_like(t.T), t.T, *bends], axis=1)
+
+    def __call__(self, t: np.ndarray) -> np.ndarray:
+        return (self.weights.mT @ self._basis(t))[:, 0].T
+
+
+class _Regression:
+    """One standardised view from features: a blend of the model's route and plain regression."""
+
+    def __init__(
+        self, inputs: list[np.ndarray], raw: np.ndarray, straight: np.ndarray, folds: np.ndarray
+    ) -> None:
+        self.plain, self.bent = _Ridge(), _Ridge()
+        plain = self.plain.fit(inputs[0], raw, folds)
+        inner = self.bent.fit(inputs[1], straight, folds)
+        self.link = _Link(inner, raw)
+        step = np.where(np.isnan(raw), np.nan, self.link(inner) - plain)
+        self.share = np.clip(_mean(step * (raw - plain)) / (_mean(step**2) + 1e-30), 0, 1)
+
+    def __call__(self, inputs: list[np.ndarray]) -> np.ndarray:
+        plain = self.plain(inputs[0])
+        return plain + self.share * (self.link(self.bent(inputs[1])) - plain)
+
+
+class ViewPredictor:
+    """Predicts any view, in its own units, from the others.
+
+    Ridge regression maps the others' linearized channels to the target's, and a fitted curve
+    leads back to its units. Each channel blends that with ridge regression on the raw channels.
+    Penalties and blends are cross-validated on ``rows``, none of which are kept.
+
+    Args:
+        model: A fitted model.
+        rows: Its training rows; a bounded sample is used.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: MultiviewModel, rows: Rows) -> None:
+        self.model, rows = model, bounded(rows)
+        views, folds = [view.double() for view in rows.take().views], rows.folds().numpy()
+        raw, straight = _flat(views), _linearized(model, views)
+        self._axes = [(_Axes(a), _Axes(b)) for a, b in zip(raw, straight, strict=True)]
+        features, components = self._features(views)
+        present = ~np.isnan(components[..., 0])
+        self._stand_ins = [
+            [np.linalg.lstsq(own[has], part[has])[0] for part in parts]
+            for own, has, parts in zip(components, present, features, strict=True)
+        ]
+        self._regressions: list[_Regression | None] = []
+        for target, (raw_axes, straight_axes) in enumerate(self._axes):
+            inputs, usable = self._inputs(features, components, target)
+            usable &= present[target]
+            wanted = raw_axes.scale(raw[target]), straight_axes.scale(straight[target])
+            self._regressions.append(
+                _Regression(
+                    [x[usable] for x in inputs], wanted[0][usable], wanted[1][usable], folds[usable]
+                )
+                if usable.any()
+                else None
+            )
+
+    def _features(self, views: list[torch.Tensor]) -> tuple[list[list[np.ndarray]], np.ndarray]:
+        """Each view's raw and linearized features, and the (views, rows, K) components."""
+        components, features = self.model.aligned(views).cpu().numpy(), []
+        for own, raw, straight, (raw_axes, straight_axes) in zip(
+            components, _flat(views), _linearized(self.model, views), self._axes, strict=True
+        ):
+            bent = straight_axes(straight)
+            # Otherwise the channels span the components, whose fit would flatter the folds.
+            if straight_axes.loses or not self.model.linearizes:
+                bent = np.c_[bent, np.nan_to_num(own)]
+            features.append([raw_axes(raw), bent])
+        return features, components
+
+    def _inputs(
+        self, features: list[list[np.ndarray]], components: np.ndarray, target: int
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """The other views' features side by side, and (rows,) whether a row has any of them.
+
+        A view that a row lacks takes the features that the row's components imply.
+        """
+        others = [index for index in range(len(features)) if index != target]
+        absent, shared = np.isnan(components[..., :1]), _mean(components[others])
+        inputs = [
+            np.hstack(
+                [
+                    np.where(absent[v], shared @ self._stand_ins[v][route], features[v][route])
+                    for v in others
+                ]
+            )
+            for route in range(2)
+        ]
+        return inputs, ~absent[others].all(axis=0)[:, 0]
+
+    @torch.no_grad()
+    def predict(self, views: Sequence[Any], target: int | str) -> np.ndarray:
+        """(rows, *shape) the view ``target``, by number or name; NaN where no other is given.
+
+        Args:
+            views: One array or tensor a view, or None. The target's own entry is ignored.
+        """
+        names = self.model.record.names
+        if target not in [*names, *range(len(names))]:
+            raise InputError(
+                f"target must be a view's number from 0 or its name ({some(names)}), not {target!r}"
+            )
+        index = names.index(target) if isinstance(target, str) else int(target)
+        given = [None if number == index else view for number, view in enumerate(views)]
+        if all(view is None for view in given):
+            raise InputError(f"To predict {names[index]}, give at least one other view")
+        if (regression := self._regressions[index]) is None:
+            raise InputError(f"No sampled training row has {names[index]} beside another view")
+        tensors = [view.double() for view in self.model._complete(given)[0]]
+        inputs, usable = self._inputs(*self._features(tensors), index)
+        scale = self._axes[index][0].scale
+        values = np.where(
+            usable[:, None], scale.mean + scale.deviation * regression(inputs), np.nan
+        )
+        return values.reshape(-1, *self.model.view_shapes[index])
