@@ -28,6 +28,9 @@ class Synthetic(MultiviewDataModule):
             a set of independent groups for ISA, such as ``"letters"``.
         n_held_out: Further rows drawn to validate on, and as many again to test on.
         seed: Draws the sources, the mixing matrices and the noise, and orders the batches.
+
+    Attributes:
+        mixtures: Each (rows, channels) view before its distortion, once the data is loaded.
     """
 
     def __init__(
@@ -59,8 +62,9 @@ class Synthetic(MultiviewDataModule):
         rng = np.random.default_rng(self.seed)
         n_rows = self.n_samples + 2 * self.n_held_out
         sources = draw_sources(self.sources, n_rows, self.n_components, rng)
-        mixtures = mix_views(sources, self.widths, rng, self.scir_db, self.sources == "gaussian")
-        views = distort(mixtures, self.distortion, self.alpha, self.noise, rng)
+        standard = self.sources == "gaussian"
+        self.mixtures = mix_views(sources, self.widths, rng, self.scir_db, standard)
+        views = distort(self.mixtures, self.distortion, self.alpha, self.noise, rng)
         return pair_views(views, sources=sources)
 
     def make_split(self) -> Split:

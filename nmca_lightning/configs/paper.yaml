@@ -1,5 +1,5 @@
 # Lyu and Fu's Algorithm 1 on their simulation (section V-B):
-#   nmca fit --config configs/paper.yaml
+#   nmca fit --config nmca_lightning/configs/paper.yaml
 # last.ckpt holds the result. From a random start it can be far from the truth.
 seed_everything: 0
 model:

@@ -1,0 +1,82 @@
+"""Finished trials as a Markdown table, or as Figure 5."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from nmca_lightning.plots import panels
+from nmca_lightning.reproduce.plan import Plan
+from nmca_lightning.reproduce.store import Store
+from nmca_lightning.reproduce.trials import Result
+
+
+def _results(plan: Plan, store: Store, name: str) -> list[list[Result]]:
+    return [[store.get(trial) or {} for trial in cell] for cell in plan.cells(name)]
+
+
+def _number(value: float, decimals: int | None) -> str:
+    if decimals is not None:
+        return f"{value:.{decimals}f}"
+    return f"{value:.2f}" if value >= 0.1 else np.format_float_positional(value, 2, False, False)
+
+
+def _cell(results: Sequence[Result], score: str, decimals: int | None) -> str:
+    values = [result[score] for result in results if score in result]
+    if score == "right_groups":
+        return f"{sum(values):.0f} of {len(values)}"
+    text = _number(float(np.mean(values)), decimals) if values else ""
+    if len(values) > 1:
+        text += f" ± {_number(float(np.std(values, ddof=1)), decimals)}"
+    if n_collapsed := sum("collapsed" in result for result in results):
+        text += f" ({n_collapsed} collapsed)"
+    return text.strip()
+
+
+def markdown(plan: Plan, store: Store) -> str:
+    """Mean ± sample deviation over seeds, with the paper's mean in brackets where it has one."""
+    table = plan.table
+    lines = [["Method", "Seeds", *(column.label for column in table.columns)]]
+    lines.append(["---"] * len(lines[0]))
+    if "paper" in table.published:
+        figures = [f"[{figure:g}]" for figure in table.published["paper"]]
+        lines.append(["NMCA as published", "", *figures])
+    for name, method in plan.rows.items():
+        results = _results(plan, store, name)
+        cells = [
+            _cell(own, method.score or column.score, table.decimals)
+            for own, column in zip(results, table.columns, strict=True)
+        ]
+        if name != "paper":
+            for place, figure in enumerate(table.published.get(name, ())):
+                cells[place] += f" [{figure:g}]"
+        lines.append([method.label, str(max(map(len, results))), *cells])
+    padded = [line + [""] * (len(lines[0]) - len(line)) for line in lines]
+    legend = "Mean ± deviation over seeds."
+    if table.published:
+        legend += " Figures in brackets are the paper's, not measured here."
+    if plan.steps:
+        legend += f" Trained models took {plan.steps:,} steps."
+    if "split_by" in plan.data:
+        legend += f" Split by {plan.data['split_by']}."
+    body = "\n".join(f"| {' | '.join(line)} |" for line in padded)
+    return f"{table.title}\n\n{body}\n\n{legend}\n"
+
+
+def composite_curves(plan: Plan, store: Store) -> Figure:
+    """For the first seed and channel: the distortion, and each NMCA's curve applied after it."""
+    figure, axes = panels(len(plan.table.columns), per_row=5, size=(2.6, 2.8))
+    rows = {name: row for name, row in plan.rows.items() if row.model in ("nmca", "spline")}
+    for place, (axis, column) in enumerate(zip(axes, plan.table.columns, strict=True)):
+        lines = {}
+        for name, method in rows.items():
+            if curves := _results(plan, store, name)[place][0].get("curves"):
+                clean, lines["Distortion"], lines[method.label] = np.array(curves)
+        for number, (label, line) in enumerate(lines.items()):
+            # A curve is recovered only up to its sign, scale and offset.
+            scaled = (line - line.mean()) / (line.std() or 1) * np.sign(line[-1] - line[0])
+            axis.plot(clean, scaled, ["k:", "-", "-", "--"][number], label=label)
+        axis.set(title=column.label, xlabel="x", yticks=[])
+    if axes[0].lines:
+        figure.legend(handles=axes[0].lines, loc="outside lower center", ncols=4, frameon=False)
+    return figure

@@ -1,0 +1,24 @@
+"""Runs the trials that a plan still lacks."""
+
+from tqdm import tqdm
+
+from nmca_lightning.reproduce.plan import Plan
+from nmca_lightning.reproduce.store import Store
+from nmca_lightning.reproduce.trials import run_trial
+
+
+def run_plan(plan: Plan, store: Store, progress: bool = False) -> None:
+    """Seed by seed, so that an interrupted run can already fill a table with fewer seeds."""
+    jobs = {
+        store.path(trial): (trial, f"{name}, {column.label}, seed {trial.seed}")
+        for name in plan.rows
+        for column, cell in zip(plan.table.columns, plan.cells(name), strict=True)
+        for trial in cell
+    }
+    waiting = [job for job in jobs.values() if store.get(job[0]) is None]
+    done = len(jobs) - len(waiting)
+    with tqdm(total=len(jobs), initial=done, unit="fit", disable=not progress) as bar:
+        for trial, label in sorted(waiting, key=lambda job: job[0].seed):
+            bar.set_postfix_str(label)
+            store.put(trial, run_trial(trial))
+            bar.update()
