@@ -2,24 +2,48 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from nmca_lightning.datamodules.arrays import ArrayViews
 from nmca_lightning.errors import InputError
+from nmca_lightning.evidence.assessment import assess
+from nmca_lightning.evidence.fitter import Fitter, paired_rows
+from nmca_lightning.evidence.result import Evidence
+from nmca_lightning.isa.estimator import ISA
 from nmca_lightning.metrics import ComponentCorrelation
+from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.models.catalog import model_class
-from nmca_lightning.models.closed_form import ClosedFormModel
 from nmca_lightning.rows import Rows
-from nmca_lightning.training import fit_quietly
-from nmca_lightning.views import align_views
+from nmca_lightning.views import PairedViews, ViewSet, align_views, pair_views
 
-_VALIDATION_FRACTION = 0.15
+Views = Sequence[Any] | ViewSet
+
+_ISA_ROWS = 100_000
+
+
+def _as_list(views: Views) -> Sequence[Any]:
+    return PairedViews(views) if isinstance(views, ViewSet) else views
+
+
+@torch.no_grad()
+def _unmix(model: MultiviewModel, rows: Rows, isa: ISA) -> ISA:
+    """Fit ``isa`` to the model's shared estimate, and make its unmixing part of the model."""
+    blocks = [[view.double() for view in block.views] for block in rows.sample(_ISA_ROWS)]
+    isa.fit(torch.cat([model.shared(views) for views in blocks]).numpy())
+    if len(isa.components_) != model.n_components:
+        raise InputError(
+            f"ISA must keep all {model.n_components} shared components, but kept "
+            f"{len(isa.components_)}; lower the n_components of SharedComponents instead"
+        )
+    weights = torch.from_numpy(isa.components_.T.copy())
+    model.unmixing.set(weights=weights, offsets=torch.from_numpy(isa.mean_) @ weights)
+    model.record.groups = [[int(member) for member in group] for group in isa.groups_]
+    return isa
 
 
 class SharedComponents(BaseEstimator):
@@ -45,42 +69,72 @@ class SharedComponents(BaseEstimator):
 
     def __init__(
         self,
-        n_components: int | None = None,
+        n_components: int | Literal["auto"] | None = None,
         model: str = "spline",
         random_state: Any = None,
         model_options: dict[str, Any] | None = None,
         trainer_options: dict[str, Any] | None = None,
+        isa: bool | ISA = False,
+        assess: bool = True,
+        progress: bool = False,
     ) -> None:
         self.n_components = n_components
         self.model = model
         self.random_state = random_state
         self.model_options = model_options
         self.trainer_options = trainer_options
+        self.isa = isa
+        self.assess = assess
+        self.progress = progress
 
-    def fit(self, views: Sequence[Any], y: Any = None, groups: Any = None) -> Self:
+    def _fitter(self) -> Fitter:
+        options = self.model_options or {}, self.trainer_options or {}
+        fitter = Fitter(model_class(self.model), 0, *options, progress=self.progress)
+        if fitter.solved:
+            return fitter
+        return replace(fitter, seed=int(check_random_state(self.random_state).randint(2**31 - 1)))
+
+    def fit(self, views: Views, y: Any = None, groups: Any = None) -> Self:
         """Fit to ``views``. Rows of one of the (rows,) ``groups`` are held out together."""
-        kind = model_class(self.model)
-        solved = issubclass(kind, ClosedFormModel)
-        seed = 0 if solved else int(check_random_state(self.random_state).randint(2**31 - 1))
-        held_out = 0.0 if solved else _VALIDATION_FRACTION
-        data = ArrayViews(views, groups=groups, val_fraction=held_out, test_fraction=0, seed=seed)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            model = kind(data.view_shapes, self.n_components, **(self.model_options or {}))
-            fit_quietly(model, data, **(self.trainer_options or {}))
-        self.model_, self.n_components_ = model, model.n_components
-        self.correlations_ = np.array(model.record.held_out)
+        if isinstance(self.n_components, str) and self.n_components != "auto":
+            raise InputError(
+                f"n_components must be a positive whole number or 'auto', not {self.n_components!r}"
+            )
+        if not isinstance(self.isa, bool | ISA):
+            raise InputError(f"isa must be True, False or an ISA, not {self.isa!r}")
+        fitter = self._fitter()
+        data = pair_views(_as_list(views), groups=groups, min_views=1)
+        rows = paired_rows(data)
+        evidence: Evidence | None = None
+        if self.assess or self.n_components == "auto":
+            found = assess(fitter, rows, self.n_components)
+            model, count, evidence = found.model, found.n_components, found.evidence
+        else:
+            model = fitter(rows, self.n_components)
+            count = model.n_components
+        self.isa_ = None
+        if self.isa is not False and count:
+            isa = ISA(random_state=fitter.seed) if self.isa is True else clone(self.isa)
+            self.isa_ = _unmix(model, rows, isa)
+        self.model_, self.n_components_, self.evidence_ = model, count, evidence
+        self.groups_ = model.record.groups
+        if evidence is None:
+            self.correlations_ = np.array(model.record.held_out)
+            self.p_values_ = np.full(count, np.nan)
+        else:
+            self.correlations_ = evidence.correlations[:count]
+            self.p_values_ = evidence.p_values[:count]
         self.n_features_in_ = model.widths
         if hasattr(self, "feature_names_in_"):
             delattr(self, "feature_names_in_")
-        if all(data.data.channels):
-            self.feature_names_in_ = [np.array(names, dtype=object) for names in data.data.channels]
+        if all(data.channels):
+            self.feature_names_in_ = [np.array(names, dtype=object) for names in data.channels]
         return self
 
-    def _blocks(self, views: Sequence[Any]) -> Iterator[list[Any]]:
+    def _blocks(self, views: Views) -> Iterator[list[Any]]:
         """The checked views as float64 tensors, a bounded number of rows at a time."""
         check_is_fitted(self)
-        data = align_views(views, self.model_.record.names)
+        data = align_views(_as_list(views), self.model_.record.names)
         self.model_.check_data(data)
         given = replace(data, views=[view for view in data.views if view is not None], sources=None)
         for block in Rows(given, np.arange(len(data))):
@@ -88,27 +142,30 @@ class SharedComponents(BaseEstimator):
             yield [None if view is None else next(parts).double() for view in data.views]
 
     @torch.no_grad()
-    def _apply(self, method: Callable[[list[Any]], list[Any]], views: Sequence[Any]) -> list[Any]:
+    def _apply(self, method: Callable[[list[Any]], list[Any]], views: Views) -> list[Any]:
         outputs = zip(*[method(block) for block in self._blocks(views)], strict=True)
         return [None if parts[0] is None else torch.cat(parts).numpy() for parts in outputs]
 
-    def transform(self, views: Sequence[Any]) -> list[Any]:
+    def transform(self, views: Views) -> list[Any]:
         """Each view's own (rows, K) components; None in, None out."""
-        return self._apply(lambda block: self.model_(block), views)
+        found = self._apply(lambda block: self.model_(block), views)
+        return [None if own is None else own[:, : self.n_components_] for own in found]
 
-    def fit_transform(self, views: Sequence[Any], y: Any = None, groups: Any = None) -> list[Any]:
+    def fit_transform(self, views: Views, y: Any = None, groups: Any = None) -> list[Any]:
         return self.fit(views, groups=groups).transform(views)
 
-    def shared(self, views: Sequence[Any]) -> np.ndarray:
+    def shared(self, views: Views) -> np.ndarray:
         """(rows, K) the best estimate from the views given, weighed by their reliability."""
-        return self._apply(lambda block: [self.model_.shared(block)], views)[0]
+        return self._apply(lambda block: [self.model_.shared(block)], views)[0][
+            :, : self.n_components_
+        ]
 
-    def linearize(self, views: Sequence[Any]) -> list[Any]:
+    def linearize(self, views: Views) -> list[Any]:
         """Each view with its distortion removed, up to each channel's scale and offset."""
         return self._apply(lambda block: self.model_.linearize(block), views)
 
     @torch.no_grad()
-    def score(self, views: Sequence[Any], y: Any = None) -> float:
+    def score(self, views: Views, y: Any = None) -> float:
         """The correlation between views, averaged over components and pairs of views."""
         metric = ComponentCorrelation(sync_on_compute=False)
         for block in self._blocks(views):
@@ -116,7 +173,7 @@ class SharedComponents(BaseEstimator):
             if len(components) < 2:
                 raise InputError("A score needs two or more views")
             metric.update(components)
-        return float(metric.compute().mean())
+        return float(metric.compute().mean()) if self.n_components_ else 0.0
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         check_is_fitted(self)

@@ -1,0 +1,85 @@
+"""One recipe for fitting a model, on all rows or on some."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import Checkpoint, DeviceStatsMonitor, LearningRateMonitor
+
+from nmca_lightning.datamodules.base import MultiviewDataModule
+from nmca_lightning.models.base import MultiviewModel
+from nmca_lightning.models.closed_form import ClosedFormModel
+from nmca_lightning.rows import Rows
+from nmca_lightning.splits import Split, random_split
+from nmca_lightning.training import fit_quietly
+from nmca_lightning.views import ViewSet
+
+_VALIDATION_FRACTION = 0.15
+_WRITERS = (Checkpoint, DeviceStatsMonitor, LearningRateMonitor)
+
+
+class _AllRows(MultiviewDataModule):
+    def __init__(self, data: ViewSet, val_fraction: float = 0, seed: int = 0) -> None:
+        super().__init__(val_fraction=val_fraction, test_fraction=0, seed=seed)
+        self._given = data
+
+    def load(self) -> ViewSet:
+        return self._given
+
+
+class _ChosenRows(_AllRows):
+    def __init__(self, rows: Rows, val_fraction: float, seed: int) -> None:
+        super().__init__(rows.data, val_fraction, seed)
+        self._rows = rows
+
+    def make_split(self) -> Split:
+        index, groups = self._rows.index, self.data.groups
+        if not self.val_fraction:
+            return Split(index, index[:0], index[:0])
+        groups = None if groups is None else groups[index]
+        split = random_split(len(index), self.val_fraction, 0, self.seed, groups)
+        return Split(index[split.train], index[split.val], index[:0])
+
+
+def paired_rows(data: ViewSet) -> Rows:
+    """The rows that have two views or more."""
+    return _AllRows(data).rows("train")
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """A model's class with its settings."""
+
+    kind: type[MultiviewModel]
+    seed: int = 0
+    model_options: dict[str, Any] = field(default_factory=dict)
+    trainer_options: dict[str, Any] = field(default_factory=dict)
+    progress: bool = False
+
+    @property
+    def solved(self) -> bool:
+        return issubclass(self.kind, ClosedFormModel)
+
+    def __call__(self, rows: Rows, n_components: int | None) -> MultiviewModel:
+        """A new model, fitted to ``rows``. It leaves torch's random state as it was."""
+        data = _ChosenRows(rows, 0.0 if self.solved else _VALIDATION_FRACTION, self.seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed)
+            model = self.kind(data.view_shapes, n_components, **self.model_options)
+            fit_quietly(model, data, self.progress, **self.trainer_options)
+        return model
+
+    def spare(self) -> "Fitter":
+        """For an extra fit, which must not train the user's modules or write to their logs."""
+        callbacks = self.trainer_options.get("callbacks", [])
+        quiet = {
+            "callbacks": deepcopy([own for own in callbacks if not isinstance(own, _WRITERS)]),
+            "logger": False,
+            "enable_checkpointing": False,
+        }
+        return replace(
+            self,
+            model_options=deepcopy(self.model_options),
+            trainer_options={**self.trainer_options, **quiet},
+        )

@@ -1,0 +1,90 @@
+"""Which rows are held out to judge a fit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nmca_lightning.rows import Rows
+from nmca_lightning.splits import codes
+
+# Up to this many rows, the final model is fitted to all of them.
+MANY_ROWS = 20_000
+_HELD_SHARE, _LARGE_HELD_SHARE, _MOST_HELD = 0.3, 0.15, 10_000
+_GAP_SHARE, _LONGEST_GAP = 0.05, 1000
+# Fewer held-out groups than this cannot serve as the units of a test.
+_ENOUGH_GROUPS = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Folds, and how their held-out rows, laid end to end, depend on each other.
+
+    Attributes:
+        folds: The training rows and the held-out rows of each.
+        serial: Whether neighbouring rows depend on each other.
+        strata: (held-out rows,) codes. Correlations are taken about each stratum's own mean.
+        groups: (held-out rows,) codes of the groups that are a test's units, if there are enough.
+        scheme: All this in one sentence.
+    """
+
+    folds: list[tuple[Rows, Rows]]
+    serial: bool
+    strata: np.ndarray
+    groups: np.ndarray | None
+    scheme: str
+
+
+def _fold_count(n_rows: int, n_units: int, serial: bool) -> int:
+    if n_rows <= 200:
+        return min(5, n_units)
+    few_groups = n_units < _ENOUGH_GROUPS / _HELD_SHARE and not serial
+    return min(3, n_units) if n_rows <= 500 or few_groups else 1
+
+
+def _scheme(held: list[np.ndarray], n_rows: int, serial: bool, grouped: bool) -> str:
+    whole = ", keeping each group whole" if grouped else ""
+    why = ", as the rows look ordered in time" if serial else ""
+    if len(held) > 1:
+        parts = "unbroken stretches" if serial else "random folds"
+        return f"The {n_rows:,} rows were cross-validated in {len(held)} {parts}{whole}{why}."
+    which = f"The last {len(held[0]):,}" if serial else f"A random {len(held[0]):,}"
+    return f"{which} of the {n_rows:,} rows were held out{whole}{why}."
+
+
+def plan_folds(rows: Rows, serial: bool, cross_validate: bool) -> Plan:
+    """Hold out one part of ``rows``, or each in turn if they are few and ``cross_validate``.
+
+    The same rows always get the same plan.
+    """
+    n_rows = rows.count
+    groups = None if rows.data.groups is None else codes(rows.data.groups[rows.index])
+    groups = groups if groups is not None and groups.any() else None
+    units = np.arange(n_rows) if groups is None else groups
+    n_units = int(units.max()) + 1
+    places = units if serial else np.random.default_rng(0).permutation(n_units)[units]
+    n_folds = _fold_count(n_rows, n_units, serial) if cross_validate else 1
+    if n_folds > 1:
+        held = [np.flatnonzero(places * n_folds // n_units == fold) for fold in range(n_folds)]
+    else:
+        share = _HELD_SHARE if n_rows <= MANY_ROWS else min(_LARGE_HELD_SHARE, _MOST_HELD / n_rows)
+        # Units differ in size, so the cut falls at the unit nearest to that share of the rows.
+        after = n_rows - np.bincount(places).cumsum()[:-1]
+        held = [np.flatnonzero(places > np.abs(after - share * n_rows).argmin())]
+
+    gap = min(_LONGEST_GAP, int(_GAP_SHARE * n_rows)) if serial else 0
+    folds = []
+    for own in held:
+        trains = np.ones(n_rows, bool)
+        trains[own] = trains[max(0, own[0] - gap) : own[0]] = False
+        trains[own[-1] : own[-1] + gap + 1] = False
+        tested = rows.index[own[: 2 * _MOST_HELD]]
+        folds.append((Rows(rows.data, rows.index[trains]), Rows(rows.data, tested)))
+
+    strata = np.concatenate([np.full(own.count, n * serial) for n, (_, own) in enumerate(folds)])
+    scheme = _scheme(held, n_rows, serial, groups is not None)
+    if groups is not None:
+        groups = codes(np.concatenate([groups[own[: 2 * _MOST_HELD]] for own in held]))
+        if groups.max() + 1 < _ENOUGH_GROUPS:
+            scheme = f"{scheme[:-1]}; with so few groups, correlations are taken within them."
+            strata, groups = groups, None
+    return Plan(folds, serial, strata, groups, scheme)

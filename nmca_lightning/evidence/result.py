@@ -1,0 +1,43 @@
+"""What held-out rows say about a fit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+LEVEL = 0.05
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Figures for n components, in falling order of correlation and before any unmixing.
+
+    n is K. Under ``"auto"`` it is K + 1 and the last is the rejected candidate, unless the
+    narrowest view has no direction left. A figure that could not be measured is NaN.
+
+    Attributes:
+        correlations: (n,) between views, averaged over pairs, on rows that the fit never saw.
+        intervals: (n, 2) their 95% intervals.
+        linear: (n,) linear CCA's correlations, fitted and scored on the same rows.
+        p_values: (n,) against "the views share no more than the earlier components". They never
+            fall from one component to the next.
+        null: (n,) the correlation that chance exceeds 5% of the time.
+        marks: For each component "", or a caution in plain words.
+        scheme: One sentence on how rows were held out.
+        serial: Whether the rows look ordered in time.
+        n_held_out: How many rows the figures come from.
+        stability: (K,) how well a refit without the held-out rows reproduces each component
+            there: a multiple correlation, so 1 for the same subspace. None if there was no refit.
+        unmixed: (K,) held-out correlations of the components after ISA; None without it.
+    """
+
+    correlations: np.ndarray
+    intervals: np.ndarray
+    linear: np.ndarray
+    p_values: np.ndarray
+    null: np.ndarray
+    marks: list[str]
+    scheme: str
+    serial: bool
+    n_held_out: int = 0
+    stability: np.ndarray | None = None
+    unmixed: np.ndarray | None = None
