@@ -1,11 +1,10 @@
 """Results on disk. A file appears whole or not at all, and replaces nothing unasked."""
 
 import csv
-import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -20,6 +19,43 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 def spreadsheet_text(values: Iterable[Any]) -> list[str]:
     """The values as text that a spreadsheet will not run as a formula."""
     return [f"'{text}" if text.startswith(_FORMULA_STARTS) else text for text in map(str, values)]
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """A new folder on ``folder``'s file system, as only a rename within one is atomic."""
+    try:
+        nearest = next(place for place in (folder, *folder.parents) if place.exists())
+        with tempfile.TemporaryDirectory(prefix=".nmca-", dir=nearest) as private:
+            # The temporary folder itself would keep its owner-only permissions.
+            (scratch := Path(private) / "draft").mkdir()
+            yield scratch
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror or error}") from error
+
+
+def check_free(folder: Path, names: Sequence[str], overwrite: bool) -> None:
+    """Refuse, before any work is spent, files that could not or may not be written."""
+    with _scratch(folder):
+        for path in (folder / name for name in names):
+            if path.is_dir():
+                raise InputError(f"Cannot write {path}: it is a folder")
+            if (path.exists() or path.is_symlink()) and not overwrite:
+                raise InputError(f"{path} exists; choose another name, or ask to overwrite it")
+
+
+@contextmanager
+def drafting(folder: Path, names: Sequence[str], overwrite: bool) -> Iterator[Path]:
+    """Gives a place to write the files ``names``. They reach ``folder`` once all are whole."""
+    with _scratch(folder) as scratch:
+        yield scratch
+        check_free(folder, names, overwrite)
+        if folder.exists():
+            for name in names:
+                (scratch / name).replace(folder / name)
+        else:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            scratch.rename(folder)
 
 
 class _Csv:
@@ -102,23 +138,15 @@ class TableWriter:
         self.path, self.n_rows, self.overwrite = Path(path), n_rows, overwrite
         if self.path.suffix.lower() not in _FORMATS:
             raise InputError(f"Cannot write {path}: end its name in one of {', '.join(_FORMATS)}")
-        self._check_free()
-
-    def _check_free(self) -> None:
-        if self.path.is_dir():
-            raise InputError(f"Cannot write {self.path}: it is a folder")
-        if self.path.exists() and not self.overwrite:
-            raise InputError(f"{self.path} exists; choose another name, or ask to overwrite it")
+        check_free(self.path.parent, [self.path.name], overwrite)
 
     def __enter__(self) -> Self:
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            # Beside the target, as only a rename within one file system is atomic.
-            self._draft = Path(tempfile.mkdtemp(prefix=".nmca-", dir=self.path.parent)) / "draft"
-        except OSError as error:
-            raise InputError(f"Cannot write {self.path}: {error.strerror}") from error
-        self._stack, self._written = ExitStack(), 0
-        self._sink = _FORMATS[self.path.suffix.lower()](self._draft, self.n_rows, self._stack)
+        path, self._written = self.path, 0
+        with ExitStack() as stack:
+            draft = stack.enter_context(drafting(path.parent, [path.name], self.overwrite))
+            self._sink = _FORMATS[path.suffix.lower()](draft / path.name, self.n_rows, stack)
+            stack.push(self._check_whole)
+            self._stack = stack.pop_all()
         return self
 
     def write(self, row_ids: ArrayLike, blocks: Mapping[str, np.ndarray]) -> None:
@@ -132,13 +160,9 @@ class TableWriter:
         self._sink.write(self._written, arrays)
         self._written += len(ids)
 
+    def _check_whole(self, failure: Any, *_: Any) -> None:
+        if failure is None and self._written != self.n_rows:
+            raise InputError(f"{self.path} got {self._written} of {self.n_rows} rows")
+
     def __exit__(self, *failure: Any) -> None:
-        try:
-            self._stack.__exit__(*failure)
-            if failure[0] is None:
-                if self._written != self.n_rows:
-                    raise InputError(f"{self.path} got {self._written} of {self.n_rows} rows")
-                self._check_free()
-                self._draft.replace(self.path)
-        finally:
-            shutil.rmtree(self._draft.parent)
+        self._stack.__exit__(*failure)

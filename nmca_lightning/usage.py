@@ -1,15 +1,13 @@
 """Uses of a fitted model: which channels carry a component, and one view from the others."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.utils.extmath import randomized_svd
 
 from nmca_lightning.errors import InputError
-from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.notices import some
 from nmca_lightning.rows import Rows
 
@@ -19,6 +17,19 @@ _MAX_AXES = 64
 _PENALTIES = np.r_[np.logspace(-6, 2, 9), 1e9]
 _MAX_KNOTS, _ROWS_PER_KNOT = 7, 50
 _FILL_ROUNDS = 8
+
+
+class Model(Protocol):
+    """What is needed of a ``MultiviewModel``, whose callbacks draw on this module."""
+
+    n_components: int
+    view_shapes: list[tuple[int, ...]]
+
+    @property
+    def linearizes(self) -> bool: ...
+    def predict_views(self, views: Sequence[Any]) -> torch.Tensor: ...
+    def shared(self, views: Sequence[Any]) -> torch.Tensor: ...
+    def linearize(self, views: Sequence[Any]) -> list[Any]: ...
 
 
 def bounded(rows: Rows) -> Rows:
@@ -57,12 +68,12 @@ def _flat(views: Sequence[Any]) -> list[Any]:
     return [None if v is None else torch.as_tensor(v).cpu().flatten(1).numpy() for v in views]
 
 
-def _linearized(model: MultiviewModel, views: Sequence[Any]) -> list[Any]:
+def _linearized(model: Model, views: Sequence[Any]) -> list[Any]:
     return _flat(model.linearize(views) if model.linearizes else views)
 
 
 @torch.no_grad()
-def loadings(model: MultiviewModel, rows: Rows) -> list[pd.DataFrame]:
+def loadings(model: Model, rows: Rows) -> list[pd.DataFrame]:
     """For each view, the (channels, K) correlations of its channels with the shared components.
 
     Channels are linearized first, where the model can do that. The index holds their names.
@@ -83,6 +94,8 @@ class _Axes:
         self.scale, self.axes = _Scale(values), None
         self.loses = min(values.shape) > _MAX_AXES
         if values.shape[1] > _MAX_AXES:
+            from sklearn.utils.extmath import randomized_svd
+
             self.axes = randomized_svd(self(values), _MAX_AXES, n_iter=2, random_state=0)[2].T
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
@@ -179,13 +192,13 @@ class ViewPredictor:
     Penalties and blends are cross-validated on ``rows``, none of which are kept.
 
     Args:
-        model: A fitted model.
+        model: A fitted model, with any unmixing already set.
         rows: Its training rows; a bounded sample is used.
     """
 
     @torch.no_grad()
-    def __init__(self, model: MultiviewModel, rows: Rows) -> None:
-        self.model, rows = model, bounded(rows)
+    def __init__(self, model: Model, rows: Rows) -> None:
+        self.model, self.names, rows = model, rows.data.names, bounded(rows)
         views, folds = [view.double() for view in rows.take().views], rows.folds().numpy()
         raw, straight = _flat(views), _linearized(model, views)
         self._axes = [(_Axes(a), _Axes(b)) for a, b in zip(raw, straight, strict=True)]
@@ -208,12 +221,14 @@ class ViewPredictor:
                 else None
             )
 
-    def _features(self, views: list[torch.Tensor]) -> tuple[list[list[np.ndarray]], np.ndarray]:
+    def _features(self, views: Sequence[Any]) -> tuple[list[list[np.ndarray]], np.ndarray]:
         """Each view's raw and linearized features, and the (views, rows, K) components."""
-        components, features = self.model.aligned(views).cpu().numpy(), []
+        components, features = self.model.predict_views(views)[1:].cpu().numpy(), []
         for own, raw, straight, (raw_axes, straight_axes) in zip(
             components, _flat(views), _linearized(self.model, views), self._axes, strict=True
         ):
+            if raw is None:
+                raw = straight = np.full((len(own), len(raw_axes.scale.mean)), np.nan)
             bent = straight_axes(straight)
             # Otherwise the channels span the components, whose fit would flatter the folds.
             if straight_axes.loses or not self.model.linearizes:
@@ -248,19 +263,21 @@ class ViewPredictor:
         Args:
             views: One array or tensor a view, or None. The target's own entry is ignored.
         """
-        names = self.model.record.names
+        names = self.names
         if target not in [*names, *range(len(names))]:
             raise InputError(
                 f"target must be a view's number from 0 or its name ({some(names)}), not {target!r}"
             )
         index = names.index(target) if isinstance(target, str) else int(target)
-        given = [None if number == index else view for number, view in enumerate(views)]
+        given = [
+            None if number == index or view is None else torch.as_tensor(view).double()
+            for number, view in enumerate(views)
+        ]
         if all(view is None for view in given):
             raise InputError(f"To predict {names[index]}, give at least one other view")
         if (regression := self._regressions[index]) is None:
             raise InputError(f"No sampled training row has {names[index]} beside another view")
-        tensors = [view.double() for view in self.model._complete(given)[0]]
-        inputs, usable = self._inputs(*self._features(tensors), index)
+        inputs, usable = self._inputs(*self._features(given), index)
         scale = self._axes[index][0].scale
         values = np.where(
             usable[:, None], scale.mean + scale.deviation * regression(inputs), np.nan

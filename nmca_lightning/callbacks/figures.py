@@ -1,22 +1,43 @@
-"""Pictures for TensorBoard."""
+"""A model's pictures, and the callback that sends them to TensorBoard."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from matplotlib.figure import Figure
 
 from nmca_lightning import plots
 from nmca_lightning.encoders.registry import evaluating
-from nmca_lightning.rows import rows_of
+from nmca_lightning.rows import Rows, rows_of
+from nmca_lightning.usage import Model, loadings
+
+
+@torch.no_grad()
+def model_figures(
+    model: Model, rows: Rows, groups: Sequence[Sequence[int]] | None = None
+) -> dict[str, Figure]:
+    """The ``components`` of ``rows`` and, where they apply, ``loadings`` and ``curves``."""
+    views, data = rows.take().views, rows.data
+    labels = None if data.labels is None else data.labels[rows.index]
+    shared = model.shared(views).cpu().numpy()
+    figures = {"components": plots.plot_components(shared, labels, groups)}
+    if all(view.ndim == 2 for view in views):
+        figures["loadings"] = plots.plot_loadings(loadings(model, rows), data.names)
+        if model.linearizes:
+            linearized = [view.cpu().numpy() for view in model.linearize(views)]
+            raw = [view.double().numpy() for view in views]
+            figures["curves"] = plots.plot_curves(raw, linearized, data.names, data.channels)
+    return figures
 
 
 class Figures(Callback):
-    """Draws the channels' curves and the components of held-out rows, at times and at the end.
+    """Draws the curves, loadings and components of held-out rows, at times and at the end.
 
     Args:
-        every_n_seconds: Least time between pictures; each costs about a second.
+        every_n_seconds: Least time between pictures; each round costs a second or two.
     """
 
     def __init__(self, every_n_seconds: float = 30.0) -> None:
@@ -38,19 +59,9 @@ class Figures(Callback):
         if not boards or not trainer.is_global_zero:
             return
         source = getattr(trainer, "datamodule", None)
-        rows = rows_of(source, "val" if rows_of(source, "val").count >= 100 else "train").sample(
-            1000
-        )
-        views, data = rows.take().views, rows.data
-        with torch.no_grad(), evaluating(model):
-            labels = None if data.labels is None else data.labels[rows.index]
-            figures = {
-                "components": plots.plot_components(model.shared(views).cpu().numpy(), labels)
-            }
-            if model.linearizes and all(view.ndim == 2 for view in views):
-                linearized = [view.cpu().numpy() for view in model.linearize(views)]
-                raw = [view.double().numpy() for view in views]
-                figures["curves"] = plots.plot_curves(raw, linearized, data.names, data.channels)
+        rows = rows_of(source, "val" if rows_of(source, "val").count >= 100 else "train")
+        with evaluating(model):
+            figures = model_figures(model, rows.sample(1000), model.record.groups)
         for board in boards:
             for name, figure in figures.items():
                 board.experiment.add_figure(name, figure, trainer.global_step, close=False)

@@ -39,16 +39,16 @@ class MNEViews(MultiviewDataModule):
         self.source, self.ch_types, self.block_seconds = source, ch_types, block_seconds
 
     @cached_property
-    def _recordings(self) -> RecordingViews:
+    def recordings(self) -> RecordingViews:
         return read_recordings(self.source, self.ch_types, self.block_seconds)
 
     def load(self) -> ViewSet:
-        return self._recordings.data
+        return self.recordings.data
 
     def to_mne(self, components: ArrayLike) -> Any:
         """(rows, K) components as a Raw, an Epochs or a list of Evoked, like the source."""
-        return self._recordings.to_mne(components)
+        return self.recordings.to_mne(components)
 
     def patterns(self, components: ArrayLike) -> dict[str, Any]:
         """Each view's spatial patterns of (rows, K) components: an Evoked, with k at time k."""
-        return self._recordings.patterns(components)
+        return self.recordings.patterns(components)

@@ -179,12 +179,14 @@ class RecordingViews:
         data: A row for each good sample, trial after trial, in SI units.
         infos: Each view's ``mne.Info``.
         good: (trials, times) which samples became rows.
+        monitors: The (rows,) values of each EOG and ECG channel, by name and type.
     """
 
     data: ViewSet
     infos: list[Any]
     good: np.ndarray
     first: _Recording
+    monitors: dict[str, np.ndarray]
 
     def _checked(self, components: Any) -> np.ndarray:
         array = np.asarray(components, np.float64)
@@ -255,6 +257,20 @@ def _groups(recording: _Recording, block_seconds: float | None) -> np.ndarray:
     length = rate * (block_seconds or min(_BLOCK_SECONDS, n_times / rate / _MIN_BLOCKS))
     # Responses at one latency are alike in every trial, so a block spans the trials.
     return np.tile(np.arange(n_times) // max(2, round(length)), (n_trials, 1))
+
+
+def _monitors(
+    recordings: Sequence[_Recording], names: Sequence[str], good: np.ndarray
+) -> dict[str, np.ndarray]:
+    found, several = {}, len({r.origin for r in recordings}) > 1
+    for r, owner in zip(recordings, names, strict=True):
+        for index, (name, kind) in enumerate(
+            zip(r.info.ch_names, r.info.get_channel_types(), strict=True)
+        ):
+            if kind in ("eog", "ecg") and name not in r.info["bads"]:
+                label = name if kind in name.lower() else f"{name} ({kind.upper()})"
+                found[f"{owner}: {label}" if several else label] = r.values[:, index][good]
+    return found
 
 
 def _open_all(source: Any) -> tuple[list[_Recording], list[str], list[str]]:
@@ -345,4 +361,4 @@ def read_recordings(
     data = pair_views(views, labels=labels, groups=_groups(first, block_seconds)[good])
     for view in views:
         _mention_rank(view)
-    return RecordingViews(data, infos, good, first)
+    return RecordingViews(data, infos, good, first, _monitors(recordings, names, good))
