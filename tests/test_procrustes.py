@@ -67,7 +67,7 @@ class TargetWatch(Callback):
         views = trainer.datamodule.rows("train").take().views
         with torch.no_grad():
             parts = zip(model.towers, model.fronts, views, strict=True)
-            summed = sum(tower(front(view).float())[1] for tower, front, view in parts)
+            summed = sum(tower(front(view).float()) for tower, front, view in parts)
         expected = len(summed) ** 0.5 * polar((summed - summed.mean(dim=0)).numpy())[0]
         assert_close(model.target, torch.from_numpy(expected), atol=1e-4, rtol=0)
 

@@ -299,7 +299,7 @@ def test_rows_with_one_view_are_predicted_but_in_no_split():
     PARTNER.iloc[5:].to_csv("b.csv")
     data = FileViews(["a.csv", "b.csv"])
     assert sorted([*data.split.train, *data.split.val, *data.split.test]) == list(range(5, 20))
-    assert data.predict_dataloader().count == 20
+    assert data.predict_dataloader().rows.count == 20
 
 
 class Bomb:

@@ -51,7 +51,7 @@ class MultiviewDataModule(LightningDataModule, ABC):
         if rows is None:
             return random_split(len(self.data), *fractions, self.seed, groups)
         if not len(rows):
-            raise InputError("No row has two views, so there is nothing to fit or score")
+            raise InputError(f"No row has two views, out of {', '.join(self.data.names)}")
         notify(f"{len(self.data) - len(rows)} rows have one view; they serve only for prediction")
         split = random_split(
             len(rows), *fractions, self.seed, None if groups is None else groups[rows]

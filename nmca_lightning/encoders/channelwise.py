@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,13 +57,11 @@ class Channelwise(Encoder):
 
     def forward(self, view: Tensor) -> Tensor:
         if len(self.hidden) == 1:
-            bent = piecewise_linear(view.T, self.units)
-        else:
-            state = view.T[..., None]
-            for weight, bias in zip(self.weights, self.biases, strict=False):
-                state = torch.baddbmm(bias, state, weight).relu_()
-            bent = (state @ self.weights[-1])[..., 0]
-        bent = bent.T + self.offset
+            return _fast_path([self], [view])[0]
+        state = view.T[..., None]
+        for weight, bias in zip(self.weights, self.biases, strict=False):
+            state = torch.baddbmm(bias, state, weight).relu_()
+        bent = (state @ self.weights[-1])[..., 0].T + self.offset
         return bent + view if self.residual else bent
 
     def make_decoder(self, n_features: int, shape: Shape) -> nn.Module:
@@ -71,3 +70,23 @@ class Channelwise(Encoder):
         decoder = Channelwise(self.hidden)
         decoder.build(shape)
         return decoder.as_residual() if self.residual else decoder
+
+
+def apply_each(modules: Sequence[Any], views: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Each module on its view. Like one-layer channel-wise networks share one call, since a
+    step of narrow views is mostly the fixed cost of its operations."""
+    first = modules[0]
+    if all(
+        type(m) is Channelwise and (m.hidden, m.residual) == (first.hidden[:1], first.residual)
+        for m in modules
+    ):
+        return _fast_path(modules, views)
+    return [module(view) for module, view in zip(modules, views, strict=True)]
+
+
+def _fast_path(modules: Sequence[Channelwise], views: Sequence[Tensor]) -> list[Tensor]:
+    values = torch.cat([view.T for view in views])
+    bent = piecewise_linear(values, torch.cat([module.units for module in modules], dim=1))
+    bent = bent + torch.cat([module.offset for module in modules])[:, None]
+    bent = bent + values if modules[0].residual else bent
+    return [part.T for part in bent.split([view.shape[1] for view in views])]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nmca_lightning.checkpoints import KEY, plain
 from nmca_lightning.distributed import gather_rows, own_rows, own_span, rank, world_size
 from nmca_lightning.encoders import MLP
+from nmca_lightning.encoders.channelwise import apply_each
 from nmca_lightning.encoders.registry import (
     build_encoder,
     describe,
@@ -104,8 +105,16 @@ class GradientModel(MultiviewModel):
         self.seed = int(torch.randint(2**31, ()))
         self.best, self.average = Best(), Average([], 1)
         self._noises: list[InputNoise] = []
+        self._scaled: tuple[Batch | None, list[Tensor]] = (None, [])
         self._resumed_average: list[Tensor] | None = None
         self._judged_at, self._score = -1, 0.0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this some forty times a step, and torch's checks cost a tenth of that step.
+        if name == "_current_fx_name":
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def default_table_encoder(self) -> str:
         return "mlp"
@@ -164,7 +173,7 @@ class GradientModel(MultiviewModel):
 
     def features(self, index: int, scaled: Tensor) -> Tensor:
         blocks = scaled.to(self.dtype).split(_IMAGE_BLOCK if scaled.ndim > 2 else 2**12)
-        return torch.cat([self.towers[index](block)[1] for block in blocks])
+        return torch.cat([self.towers[index](block) for block in blocks])
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -248,10 +257,11 @@ class GradientModel(MultiviewModel):
         (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
 
     def encode(self, batch: Batch, batch_idx: int) -> list[Encoded]:
-        dtype = self.dtype
-        inputs = scaled = [
-            front(v).to(dtype) for front, v in zip(self.fronts, batch.views, strict=True)
-        ]
+        # When all rows fit in one batch, the loader hands over the same one at every step.
+        if self._scaled[0] is not batch:
+            pairs = zip(self.fronts, batch.views, strict=True)
+            self._scaled = batch, [front(view).to(self.dtype) for front, view in pairs]
+        inputs = scaled = self._scaled[1]
         if self._noises:
             # Drawn for the whole batch, so that the number of processes does not change it.
             self._seed_step(batch_idx, -1)
@@ -261,7 +271,8 @@ class GradientModel(MultiviewModel):
                 for view, noise in zip(scaled, self._noises, strict=True)
             ]
         self._seed_step(batch_idx, rank())
-        outputs = [tower(view) for tower, view in zip(self.towers, inputs, strict=True)]
+        encoded = apply_each([tower.encoder for tower in self.towers], inputs)
+        outputs = [(f, t(x, f)) for t, x, f in zip(self.towers, inputs, encoded, strict=True)]
         return [
             Encoded(
                 clean, features, embedding, present(raw)[:, None] if self._may_lack_views else None
@@ -271,21 +282,20 @@ class GradientModel(MultiviewModel):
 
     def mean_square(self, errors: Sequence[Tensor], views: Sequence[Encoded]) -> Tensor:
         """Summed over views and coordinates, as in equation 14, and averaged over rows."""
-        masked = [
-            e.flatten(1) if v.has is None else e.flatten(1) * v.has
+        sums = [
+            (e if v.has is None else e.flatten(1) * v.has).square().sum()
             for e, v in zip(errors, views, strict=True)
         ]
         # DDP averages the processes' gradients.
-        return torch.cat(masked, dim=1).square().sum() * (world_size() / self._batch_rows)
+        return sum(sums[1:], sums[0]) * (world_size() / self._batch_rows)
 
     def reconstruction(
         self, codes: Sequence[Tensor], views: Sequence[Encoded]
     ) -> dict[str, Tensor]:
         if not self.recipe.reconstruction_weight:
             return {}
-        errors = [
-            t.decoder(code) - v.scaled for t, code, v in zip(self.towers, codes, views, strict=True)
-        ]
+        rebuilt = apply_each([tower.decoder for tower in self.towers], codes)
+        errors = [own - view.scaled for own, view in zip(rebuilt, views, strict=True)]
         return {
             "reconstruction": self.recipe.reconstruction_weight * self.mean_square(errors, views)
         }
@@ -380,6 +390,7 @@ class GradientModel(MultiviewModel):
     def on_train_end(self) -> None:
         self.judge()
         self.load_state_dict(self.best.state)
+        self._scaled = (None, [])
         self.average = Average([], 1)
 
     # Checkpoints

@@ -40,11 +40,11 @@ class Tower(nn.Module):
         own = isinstance(self.encoder, Encoder)
         self.decoder = (self.encoder.make_decoder if own else dense_decoder)(n_inputs, self.shape)  # type: ignore[operator]
 
-    def forward(self, scaled: Tensor) -> tuple[Tensor, Tensor]:
-        """(rows, features) f and (rows, K) B f."""
-        features = self.encoder(scaled)
+    def forward(self, scaled: Tensor, features: Tensor | None = None) -> Tensor:
+        """(rows, K) B f; ``features`` is f, if the caller has it already."""
+        features = self.encoder(scaled) if features is None else features
         embedding = self.project(features)
-        return features, embedding if self.skip is None else embedding + self.skip(scaled)
+        return embedding if self.skip is None else embedding + self.skip(scaled)
 
     @torch.no_grad()
     def start_at(self, directions: Directions, index: int) -> None:
