@@ -9,10 +9,12 @@ from nmca_lightning.errors import InputError
 
 # Each subcommand's module in this package, and its line in the help.
 COMMANDS = {
+    "analyze": ("analyze", "from files to a report: nmca analyze a.csv b.csv --out results"),
     "fit": ("trainer", "train or solve a model: nmca fit --model NMCA --data Digits"),
     "validate": ("trainer", "score a checkpoint on the validation rows"),
     "test": ("trainer", "score a checkpoint on the test rows"),
     "predict": ("trainer", "write a checkpoint's components for all rows"),
+    "reproduce": ("reproduce", "regenerate one of the paper's tables"),
     "encoders": ("encoders", "list the encoders that can be given by name"),
 }
 
