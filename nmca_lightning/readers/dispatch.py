@@ -12,7 +12,7 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.readers.arrays import open_hdf5, open_matlab, open_npy, open_npz
 from nmca_lightning.readers.files import ArrayFile, TableFile
-from nmca_lightning.readers.meeg import RECORDING_SUFFIXES, read_recordings
+from nmca_lightning.readers.meeg import is_recording, read_recordings
 from nmca_lightning.readers.orientation import orient
 from nmca_lightning.readers.sheets import read_parquet, read_workbook
 from nmca_lightning.readers.source import Options, Source, reading
@@ -38,7 +38,7 @@ _USUAL_CODES = (-99, -200, -999, -9999)
 
 
 def _open(source: Source, options: Options, stack: ExitStack) -> TableFile | ArrayFile:
-    if source.suffix in _UNREAD or source.suffix in RECORDING_SUFFIXES:
+    if source.suffix in _UNREAD or is_recording(source):
         raise InputError(
             f"Cannot read {source.path} as a table or array; save it as CSV, xlsx, Parquet, "
             ".npy, .npz, .mat or HDF5"
@@ -107,7 +107,7 @@ def read_views(
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal must be '.' or ',', not {decimal!r}")
     sources = [Source.parse(path) for path in _as_list(paths)]
-    if sources and all(source.suffix in RECORDING_SUFFIXES for source in sources):
+    if sources and all(map(is_recording, sources)):
         if labels is not None or groups is not None:
             raise InputError(f"{sources[0].path} is a recording, with its own labels and groups")
         return PairedViews(read_recordings(_as_list(paths)).data)

@@ -12,7 +12,7 @@ import numpy as np
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.readers.source import Source, reading
-from nmca_lightning.readers.spm import read_spm
+from nmca_lightning.readers.spm import is_spm, read_spm
 from nmca_lightning.streams import check_size
 from nmca_lightning.view import View
 from nmca_lightning.views import ViewSet, pair_views
@@ -24,6 +24,10 @@ RECORDING_SUFFIXES = (
 # With fewer trials than this, too much rides on the one or two that are held out.
 _MIN_TRIALS = 10
 _MIN_BLOCKS, _BLOCK_SECONDS = 20, 10.0
+
+
+def is_recording(source: Source) -> bool:
+    return source.suffix in RECORDING_SUFFIXES or (source.suffix == ".mat" and is_spm(source.path))
 
 
 def open_recording(path: Path) -> Any:

@@ -94,6 +94,18 @@ def _spm12(path: Path, header: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def is_spm(path: Path) -> bool:
+    """Whether a ``.mat`` file is the header of a ``.dat`` file beside it."""
+    if not path.with_suffix(".dat").is_file():
+        return False
+    import scipy.io
+
+    try:
+        return any((name, kind) == ("D", "struct") for name, _, kind in scipy.io.whosmat(path))
+    except Exception:  # The reader of plain MATLAB files will say what is wrong.
+        return False
+
+
 def read_spm(path: str | Path) -> Any:
     """An ``mne.EpochsArray`` in SI units, without bad trials; a ``RawArray`` if continuous."""
     import mne

@@ -1,0 +1,123 @@
+"""``nmca analyze``."""
+
+import logging
+import shlex
+import sys
+from argparse import ArgumentError
+from collections.abc import Iterator
+from contextlib import contextmanager
+from inspect import signature
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+
+from nmca_lightning.datamodules import FileViews, MNEViews, MultiviewDataModule
+from nmca_lightning.errors import InputError
+from nmca_lightning.estimator import SharedComponents
+from nmca_lightning.isa.estimator import ISA
+from nmca_lightning.outputs import check_free
+from nmca_lightning.readers.meeg import is_recording
+from nmca_lightning.readers.source import Source
+from nmca_lightning.report import FILES, Analysis, write_results
+
+# Each class whose arguments become options, with its title in the help and those left out.
+_SPLIT = set(signature(MultiviewDataModule).parameters)
+_OFFERED: dict[type, tuple[str, set[str]]] = {
+    SharedComponents: ("The fit", {"isa", "assess", "progress"}),
+    ISA: ("Independent groups; either implies --isa", {"n_components", "refine", "random_state"}),
+    FileViews: ("Tables and arrays", {"paths", *_SPLIT}),
+    MNEViews: ("MEG and EEG recordings", {"source", *_SPLIT}),
+}
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="nmca analyze",
+        usage="%(prog)s A B [C ...] --out DIR [options]",
+        description=f"Find what the views share, and write {', '.join(FILES)}.",
+        exit_on_error=False,
+    )
+    add = parser.add_argument
+    add("paths", nargs="*", help="Each is file, file:variable or file:columns; one may hold all.")
+    add("--out", required=True, metavar="DIR", help="The folder for the results.")
+    add("--overwrite", action="store_true", help="Replace earlier results there.")
+    add("--isa", action="store_true", help="Unmix the components into independent groups.")
+    for kind, (title, left_out) in _OFFERED.items():
+        parser.add_argument_group(title).add_class_arguments(kind, as_group=False, skip={*left_out})
+    summary = "A DataModule in place of files, such as Digits or Synthetic."
+    add("--data", type=MultiviewDataModule | None, help=summary)
+    parser.set_defaults(n_components="auto", random_state=0)
+    return parser
+
+
+def _options(config: Namespace, kind: type) -> dict[str, Any]:
+    names = [name for name in signature(kind).parameters if name not in _OFFERED[kind][1]]
+    return {name: config[name] for name in names}
+
+
+def _changed(config: Namespace, kind: type) -> list[str]:
+    defaults = signature(kind).parameters
+    return [name for name, v in _options(config, kind).items() if v != defaults[name].default]
+
+
+def _reader(config: Namespace) -> type | None:
+    """The class that reads the paths. An option of another is refused, not ignored."""
+    if bool(config.paths) == (config.data is not None):
+        raise InputError("Give the files to analyze or --data, as in: nmca analyze a.csv b.csv")
+    kind = None
+    if config.paths:
+        kind = MNEViews if all(is_recording(Source.parse(p)) for p in config.paths) else FileViews
+    for other in (FileViews, MNEViews):
+        if other is not kind and (names := _changed(config, other)):
+            given = "--data" if kind is None else config.paths[0]
+            raise InputError(f"--{names[0]} does not apply to {given}")
+    return kind
+
+
+@contextmanager
+def _noting() -> Iterator[list[str]]:
+    """Print each of the package's notices once, and keep it for the report."""
+    notes: list[str] = []
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.getMessage() in notes:
+            return False
+        notes.append(record.getMessage())
+        return True
+
+    logger = logging.getLogger("nmca_lightning")
+    logger.addFilter(is_new)
+    try:
+        yield notes
+    finally:
+        logger.removeFilter(is_new)
+
+
+def run() -> None:
+    parser, arguments = _parser(), sys.argv[2:]
+    try:
+        config = parser.parse_args(arguments)
+    except ArgumentError as error:
+        raise InputError(f"{' '.join(str(error).split())[:300]} (see --help)") from error
+    reader, out = _reader(config), Path(config.out).expanduser()
+    check_free(out, FILES, config.overwrite)
+    options = _options(config, SharedComponents)
+    isa = ISA(**_options(config, ISA), random_state=config.random_state)
+    fit = SharedComponents(
+        **options, isa=isa if config.isa or _changed(config, ISA) else False, progress=True
+    )
+    reading = {} if reader is None else _options(config, reader)
+    settings = {"command": shlex.join(["nmca", "analyze", *arguments]), **options, **reading}
+    with _noting() as notes:
+        if reader is None:
+            source = resolve_name(config.data.class_path)(**config.data.get("init_args", {}))
+        else:
+            source = reader(config.paths, **reading)
+        data = source.data
+        sizes = ", ".join(f"{n} ({s})" for n, s in zip(data.names, data.shapes, strict=True))
+        print(f"Fitting {len(data):,} rows; views and their channels: {sizes}", file=sys.stderr)
+        analysis = Analysis(fit.fit(data), source, settings, notes)
+    write_results(analysis, out, config.overwrite, progress=True)
+    print(*analysis.summary["verdict"], f"Wrote {out / FILES[0]}", sep="\n")

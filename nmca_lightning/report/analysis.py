@@ -1,0 +1,127 @@
+"""A fit beside its data, and the numbers that describe them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+
+from nmca_lightning import __version__
+from nmca_lightning.datamodules import MNEViews, MultiviewDataModule
+from nmca_lightning.errors import InputError
+from nmca_lightning.estimator import SharedComponents
+from nmca_lightning.evidence import theory_conditions
+from nmca_lightning.plots import channel_label
+from nmca_lightning.report.verdict import verdict
+from nmca_lightning.rows import Rows
+from nmca_lightning.usage import column_correlations, loadings
+from nmca_lightning.views import ViewSet, pair_views
+
+_TOP_CHANNELS = 3
+_LIBRARIES = ("torch", "lightning", "numpy", "scipy", "scikit-learn")
+
+
+def _plain(value: Any) -> Any:
+    """``value`` as strict JSON holds it: NaN becomes None, and an object its description."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not np.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+class Analysis:
+    """What a report is made from.
+
+    Args:
+        fit: A fitted estimator, with its evidence.
+        data: What it was fitted to: a list of views or a DataModule. ``MNEViews`` adds topomaps
+            and the comparison with EOG and ECG channels.
+        settings: What reproduces the fit; by default the estimator's arguments.
+        notes: Messages about the data, such as which rows were left out.
+
+    Attributes:
+        components: (rows, K) the shared estimate of every row that has a view.
+        rows: The rows that have two views or more.
+    """
+
+    def __init__(
+        self,
+        fit: SharedComponents,
+        data: Sequence[Any] | ViewSet | MultiviewDataModule,
+        settings: Mapping[str, Any] | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
+        check_is_fitted(fit)
+        if fit.evidence_ is None:
+            raise InputError("A report needs held-out figures; fit with assess=True")
+        self.fit, self.evidence, self.notes = fit, fit.evidence_, list(notes)
+        self.settings = dict(fit.get_params(deep=False) if settings is None else settings)
+        self.recordings = data.recordings if isinstance(data, MNEViews) else None
+        data = data.data if isinstance(data, MultiviewDataModule) else data
+        self.data = data if isinstance(data, ViewSet) else pair_views(data, min_views=1)
+        paired = self.data.paired
+        self.rows = Rows(self.data, np.arange(len(self.data)) if paired is None else paired)
+        self.components = fit.shared(self.data)
+
+    @cached_property
+    def loadings(self) -> list[pd.DataFrame]:
+        """Each view's (channels, K) correlations with the components."""
+        tables = loadings(self.fit.model_, self.rows)
+        return [table.iloc[:, : self.fit.n_components_] for table in tables]
+
+    def _strongest(self, k: int) -> dict[str, list[str]]:
+        tops = [table.iloc[:, k].abs().nlargest(_TOP_CHANNELS).index for table in self.loadings]
+        return {
+            name: [*map(channel_label, top)]
+            for name, top in zip(self.data.names, tops, strict=True)
+        }
+
+    def _monitors(self) -> dict[str, np.ndarray]:
+        channels = {} if self.recordings is None else self.recordings.monitors
+        return {
+            name: column_correlations(values[:, None], self.components)[0]
+            for name, values in channels.items()
+        }
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Plain values, as ``summary.json`` holds them."""
+        fit, count, widths = self.fit, self.fit.n_components_, self.fit.n_features_in_
+        conditions = theory_conditions(widths, count, self.rows.count) if count else []
+        isa = None
+        if fit.isa_ is not None:
+            isa = {
+                "groups": fit.groups_,
+                "dependence": fit.isa_.dependence_,
+                "gaussian": fit.isa_.gaussian_,
+                "identifiable": fit.isa_.identifiable_,
+            }
+        numbers = _plain(
+            {
+                "n_rows": len(self.data),
+                "n_paired_rows": self.rows.count,
+                "n_components": count,
+                "correlations": fit.correlations_,
+                "p_values": fit.p_values_,
+                "model": fit.model,
+                "views": dict(zip(self.data.names, widths, strict=True)),
+                "evidence": asdict(self.evidence),
+                "theory": [asdict(condition) for condition in conditions],
+                "isa": isa,
+                "strongest_channels": [self._strongest(k) for k in range(count)],
+                "eog_ecg": self._monitors(),
+                "notes": self.notes,
+                "settings": self.settings,
+                "versions": {"nmca-lightning": __version__} | {n: version(n) for n in _LIBRARIES},
+            }
+        )
+        return {"verdict": verdict(numbers), **numbers}

@@ -1,0 +1,98 @@
+"""A summary's numbers in plain words."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nmca_lightning.evidence import LEVEL
+
+# Beyond these a component shares a quarter of its variance with an EOG or ECG channel, or
+# a fifth of it does not come back in a refit.
+_FOLLOWS, _STABLE = 0.5, 0.9
+_LISTED = 6
+
+
+def correlation_text(value: float | None) -> str:
+    if value is None:
+        return "not measured"
+    # Rounding must not claim a perfect correlation.
+    return f"{min(value, 0.9999):.4f}" if value >= 0.995 else f"{value:.2f}"
+
+
+def p_text(value: float | None) -> str:
+    return "not measured" if value is None else "< 0.001" if value < 0.001 else f"{value:.3f}"
+
+
+def _joined(items: Sequence[Any]) -> str:
+    *rest, last = map(str, items)
+    return f"{', '.join(rest)} and {last}" if rest else last
+
+
+def _named(places: Sequence[int], noun: str = "component") -> str:
+    numbers = [place + 1 for place in places]
+    if len(numbers) > 3 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{noun}s {numbers[0]} to {numbers[-1]}"
+    return f"{noun}{'s' * (len(numbers) > 1)} {_joined(numbers)}"
+
+
+def _series(values: Sequence[float | None]) -> str:
+    texts = [*map(correlation_text, values)]
+    return ", ".join(texts if len(texts) <= _LISTED else [*texts[: _LISTED - 2], "...", texts[-1]])
+
+
+def _headline(summary: dict[str, Any]) -> str:
+    count, views = summary["n_components"], _joined([*summary["views"]])
+    passed = sum(p is not None and p < LEVEL for p in summary["p_values"])
+    if not passed:
+        return f"Found nothing that {views} share beyond chance."
+    found = f"Found {passed} component{'s' * (passed > 1)} that {views} share"
+    return f"{found}." if passed == count else f"{found}, of the {count} that were fitted."
+
+
+def _evidence(summary: dict[str, Any]) -> Iterator[str]:
+    count, evidence = summary["n_components"], summary["evidence"]
+    # ISA renumbers the components, and the evidence is for the directions that it mixes.
+    noun = "direction" if summary["isa"] else "component"
+    if count:
+        own, linear = _series(summary["correlations"]), _series(evidence["linear"][:count])
+        yield f"On held-out rows the views correlate at {own} (linear CCA: {linear})."
+    if failed := [k for k, p in enumerate(summary["p_values"]) if p is None or p >= LEVEL]:
+        yield f"Chance could explain {_named(failed, noun)} (p is not below {LEVEL:g})."
+    if len(evidence["correlations"]) > count:
+        yield (
+            f"The {'next' if count else 'best'} candidate reached "
+            f"{correlation_text(evidence['correlations'][count])} on held-out rows "
+            f"(p {p_text(evidence['p_values'][count])}), and was not kept."
+        )
+    marks = evidence["marks"][:count]
+    for mark in filter(None, dict.fromkeys(marks)):
+        places = [k for k, own in enumerate(marks) if own == mark]
+        yield f"Caution for {_named(places, noun)}: {mark.rstrip('.')}."
+    stability = enumerate(evidence["stability"] or [])
+    if shaky := [k for k, value in stability if value is not None and value < _STABLE]:
+        yield f"A refit on other rows does not closely reproduce {_named(shaky, noun)}."
+
+
+def _meaning(summary: dict[str, Any]) -> Iterator[str]:
+    if isa := summary["isa"]:
+        groups = [f"{{{', '.join(str(k + 1) for k in group)}}}" for group in isa["groups"]]
+        yield (
+            f"ISA unmixed them into {len(groups)} independent groups: {_joined(groups)}."
+            if len(groups) > 1
+            else "ISA found no independent groups among them."
+        )
+        if not isa["identifiable"]:
+            gaussian = _named([k for k, flag in enumerate(isa["gaussian"]) if flag])
+            yield f"{gaussian.capitalize()} look Gaussian, so no method can separate them."
+    for name, values in summary["eog_ecg"].items():
+        if close := [k for k, value in enumerate(values) if abs(value) >= _FOLLOWS]:
+            yield (
+                f"{name} correlates with {_named(close)} at {_series([values[k] for k in close])}: "
+                "that may be the eyes or the heart, and not the brain."
+            )
+    if unmet := [condition["name"] for condition in summary["theory"] if not condition["holds"]]:
+        yield f"The sizes do not meet the conditions of the paper's {_joined(unmet)}."
+
+
+def verdict(summary: dict[str, Any]) -> list[str]:
+    """The finding, then what supports it and what limits it, a sentence each."""
+    return [_headline(summary), *_evidence(summary), *_meaning(summary)]
