@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
+from matplotlib.artist import setp
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
@@ -37,8 +38,8 @@ def channel_label(name: object) -> str:
 def panels(
     count: int, per_row: int = 3, size: tuple[float, float] = (3.6, 3.0)
 ) -> tuple[Figure, list[Any]]:
-    columns = min(count, per_row)
-    rows = -(-count // columns)
+    rows = -(-count // per_row)
+    columns = -(-count // rows)
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
     for axis in axes:
@@ -177,12 +178,13 @@ def plot_time_courses(
             axis.add_collection(LineCollection(lines, colors=own[: len(lines)], lw=width))
             axis.autoscale_view()
             axis.spines[["top", "right"]].set_visible(False)
-        ticks = np.linspace(rows[0], rows[-1], 6 if rows is spans[0] else 3).astype(int)[:-1]
+        ticks = np.linspace(rows[0], rows[-1], 5 if rows is spans[0] else 3).astype(int)[:-1]
         ids = ticks if row_ids is None else row_ids[ticks]
         axes[-1].set_xticks(
             ticks, [f"{v:.5g}" if isinstance(v, float) else literal(v) for v in ids]
         )
         axes[-1].tick_params(axis="x", labelsize=8)
+        setp(axes[-1].get_xticklabels(), ha="left")
     for k, axis in enumerate(grid[:, 0]):
         axis.set_ylabel(f"comp. {k + 1}")
     for axis, title in zip(
@@ -250,7 +252,9 @@ def plot_dependence(dependence: np.ndarray, groups: Sequence[Sequence[int]]) -> 
     image = axis.imshow(between, "Blues", vmin=0, vmax=top, extent=(*edges, *edges[::-1]))
     for group in groups:
         corner, side = min(group) + 0.5, len(group)
-        axis.add_patch(Rectangle((corner, corner), side, side, fill=False, ec="C1", lw=2))
+        axis.add_patch(
+            Rectangle((corner, corner), side, side, fill=False, ec="C1", lw=2.5, clip_on=False)
+        )
     for ruler in (axis.xaxis, axis.yaxis):
         ruler.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
         ruler.set_label_text("component")

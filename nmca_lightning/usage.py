@@ -16,7 +16,9 @@ _MAX_AXES = 64
 # In units of the features' mean variance; the last predicts the mean.
 _PENALTIES = np.r_[np.logspace(-6, 2, 9), 1e9]
 _MAX_KNOTS, _ROWS_PER_KNOT = 7, 50
-_FILL_ROUNDS = 8
+_LIGHT, _FILL_ROUNDS = 3, 8
+# Against drift: half-lives as shares of the rows, tried from these shares of the way through.
+_HALF_LIVES, _ORIGINS, _HORIZON = (np.inf, 1 / 2, 1 / 4, 1 / 8), (0.5, 0.6, 0.7, 0.8), 1.4
 
 
 class Model(Protocol):
@@ -103,23 +105,51 @@ class _Axes:
         return scaled if self.axes is None else scaled @ self.axes
 
 
+def _weighted(
+    x: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Features with a constant and targets without gaps, both times the weights' roots, and the
+    ridge penalties that suit them."""
+    roots, known = np.sqrt(weights)[:, None], ~np.isnan(y)
+    x, y = np.c_[x, np.ones(len(x))] * roots, np.nan_to_num(y) * roots
+    penalties = _PENALTIES * np.square(x).sum(axis=0).mean()
+    if not known.all():
+        # Refilling gaps from the fit converges on each channel's fit to its own rows.
+        inverse = np.linalg.inv(x.T @ x + penalties[_LIGHT] * np.eye(x.shape[1]))
+        for _ in range(_FILL_ROUNDS):
+            y = np.where(known, y, x @ (inverse @ (x.T @ y)))
+    return x, y, penalties
+
+
+def _fading(n_rows: int, half_life: float) -> np.ndarray:
+    return 0.5 ** (np.arange(n_rows)[::-1] / (half_life * n_rows))
+
+
+def _best_half_life(x: np.ndarray, y: np.ndarray) -> float:
+    """The rate of forgetting with which earlier rows best predict the stretch after them."""
+    errors = np.zeros(len(_HALF_LIVES))
+    for cut in (int(share * len(x)) for share in _ORIGINS):
+        after = slice(cut, int(cut * _HORIZON))
+        for place, half_life in enumerate(_HALF_LIVES):
+            a, b, penalties = _weighted(x[:cut], y[:cut], _fading(cut, half_life))
+            slopes = np.linalg.solve(a.T @ a + penalties[_LIGHT] * np.eye(a.shape[1]), a.T @ b)
+            errors[place] += np.nansum((x[after] @ slopes[:-1] + slopes[-1] - y[after]) ** 2)
+    return _HALF_LIVES[errors.argmin()]
+
+
 class _Ridge:
-    """Regresses centred (rows, channels) targets with gaps on centred (rows, features).
+    """Regresses (rows, channels) targets with gaps on (rows, features), all about centred.
 
     Each channel takes the penalty that does best across ``folds``.
     """
 
-    def fit(self, x: np.ndarray, y: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    def fit(
+        self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, folds: np.ndarray
+    ) -> np.ndarray:
         """Returns the (rows, channels) predictions of fits that left out each row's fold."""
-        known, y = ~np.isnan(y), np.nan_to_num(y)
-        x = np.c_[x, np.ones(len(x))]
+        known = ~np.isnan(y)
+        x, y, penalties = _weighted(x, y, weights)
         gram = x.T @ x
-        penalties = _PENALTIES * gram.diagonal().mean()
-        if not known.all():
-            # Refilling gaps from the fit converges on each channel's fit to its own rows.
-            inverse = np.linalg.inv(gram + penalties[3] * np.eye(len(gram)))
-            for _ in range(_FILL_ROUNDS):
-                y = np.where(known, y, x @ (inverse @ (x.T @ y)))
         cross = x.T @ y
         parts = [folds == fold for fold in np.unique(folds)]
         solved = [np.linalg.eigh(gram - x[p].T @ x[p]) for p in parts]
@@ -138,7 +168,7 @@ class _Ridge:
             chosen[better], least[better] = penalty, errors[better]
         variances, axes = np.linalg.eigh(gram)
         self.weights = axes @ (axes.T @ cross / (variances[:, None] + chosen))
-        return held_out
+        return held_out / np.sqrt(weights)[:, None]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return x @ self.weights[:-1] + self.weights[-1]
@@ -150,12 +180,13 @@ class _Link:
     The inverse of the learned curve would give the median, and blow up where the curve is flat.
     """
 
-    def __init__(self, t: np.ndarray, y: np.ndarray) -> None:
+    def __init__(self, t: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
         n_knots = min(_MAX_KNOTS, len(t) // _ROWS_PER_KNOT)
         self.knots = np.quantile(t, np.linspace(0, 1, n_knots + 2)[1:-1], axis=0)
-        basis = self._basis(t) * ~np.isnan(y.T)[:, None]
-        gram = basis @ basis.mT + 1e-3 * np.eye(n_knots + 2)
-        self.weights = np.linalg.solve(gram, basis @ np.nan_to_num(y.T)[..., None])
+        basis = self._basis(t)
+        counted = basis * (weights * ~np.isnan(y.T))[:, None]
+        gram = counted @ basis.mT + 1e-3 * np.eye(n_knots + 2)
+        self.weights = np.linalg.solve(gram, counted @ np.nan_to_num(y.T)[..., None])
 
     def _basis(self, t: np.ndarray) -> np.ndarray:
         """(channels, terms, rows)."""
@@ -170,18 +201,31 @@ class _Regression:
     """One standardised view from features: a blend of the model's route and plain regression."""
 
     def __init__(
-        self, inputs: list[np.ndarray], raw: np.ndarray, straight: np.ndarray, folds: np.ndarray
+        self,
+        inputs: list[np.ndarray],
+        wanted: list[np.ndarray],
+        half_life: float,
+        folds: np.ndarray,
     ) -> None:
+        (raw, straight), weights = wanted, _fading(len(folds), half_life)
         self.plain, self.bent = _Ridge(), _Ridge()
-        plain = self.plain.fit(inputs[0], raw, folds)
-        inner = self.bent.fit(inputs[1], straight, folds)
-        self.link = _Link(inner, raw)
+        plain = self.plain.fit(inputs[0], raw, weights, folds)
+        inner = self.bent.fit(inputs[1], straight, weights, folds)
+        self.link = _Link(inner, raw, weights)
         step = np.where(np.isnan(raw), np.nan, self.link(inner) - plain)
-        self.share = np.clip(_mean(step * (raw - plain)) / (_mean(step**2) + 1e-30), 0, 1)
+        counted = weights[:, None] * step
+        self.share = np.clip(_mean(counted * (raw - plain)) / (_mean(counted * step) + 1e-30), 0, 1)
 
     def __call__(self, inputs: list[np.ndarray]) -> np.ndarray:
         plain = self.plain(inputs[0])
         return plain + self.share * (self.link(self.bent(inputs[1])) - plain)
+
+
+def _in_time_order(rows: Rows) -> bool:
+    # It needs scikit-learn, which a plain training run should not wait for.
+    from nmca_lightning.evidence.order import looks_serial
+
+    return rows.count >= _MIN_ROWS and looks_serial(rows)
 
 
 class ViewPredictor:
@@ -191,15 +235,22 @@ class ViewPredictor:
     leads back to its units. Each channel blends that with ridge regression on the raw channels.
     Penalties and blends are cross-validated on ``rows``, none of which are kept.
 
+    Sensors drift. Where the rows are ordered in time and recent ones prove the better guide to
+    what follows them, older ones count for less.
+
     Args:
         model: A fitted model, with any unmixing already set.
         rows: Its training rows; a bounded sample is used.
+        forget: Allow that. Without it all rows count alike, as suits gaps among those rows.
+
+    Attributes:
+        half_lives: For each target, the share of the rows over which a row's weight halves.
     """
 
     @torch.no_grad()
-    def __init__(self, model: Model, rows: Rows) -> None:
-        self.model, self.names, rows = model, rows.data.names, bounded(rows)
-        views, folds = [view.double() for view in rows.take().views], rows.folds().numpy()
+    def __init__(self, model: Model, rows: Rows, forget: bool = True) -> None:
+        self.model, self.names, sample = model, rows.data.names, bounded(rows)
+        views, folds = [view.double() for view in sample.take().views], sample.folds().numpy()
         raw, straight = _flat(views), _linearized(model, views)
         self._axes = [(_Axes(a), _Axes(b)) for a, b in zip(raw, straight, strict=True)]
         features, components = self._features(views)
@@ -208,17 +259,20 @@ class ViewPredictor:
             [np.linalg.lstsq(own[has], part[has])[0] for part in parts]
             for own, has, parts in zip(components, present, features, strict=True)
         ]
-        self._regressions: list[_Regression | None] = []
-        for target, (raw_axes, straight_axes) in enumerate(self._axes):
+        self._regressions: dict[int, _Regression] = {}
+        self.half_lives, forget = [np.inf] * len(views), forget and _in_time_order(rows)
+        for target, axes in enumerate(self._axes):
             inputs, usable = self._inputs(features, components, target)
-            usable &= present[target]
-            wanted = raw_axes.scale(raw[target]), straight_axes.scale(straight[target])
-            self._regressions.append(
-                _Regression(
-                    [x[usable] for x in inputs], wanted[0][usable], wanted[1][usable], folds[usable]
-                )
-                if usable.any()
-                else None
+            if not (usable := usable & present[target]).any():
+                continue
+            inputs = [x[usable] for x in inputs]
+            wanted = [
+                a.scale(v[target])[usable] for a, v in zip(axes, (raw, straight), strict=True)
+            ]
+            if forget and usable.sum() >= _ROWS_PER_KNOT:
+                self.half_lives[target] = _best_half_life(inputs[0], wanted[0])
+            self._regressions[target] = _Regression(
+                inputs, wanted, self.half_lives[target], folds[usable]
             )
 
     def _features(self, views: Sequence[Any]) -> tuple[list[list[np.ndarray]], np.ndarray]:
@@ -275,7 +329,7 @@ class ViewPredictor:
         ]
         if all(view is None for view in given):
             raise InputError(f"To predict {names[index]}, give at least one other view")
-        if (regression := self._regressions[index]) is None:
+        if (regression := self._regressions.get(index)) is None:
             raise InputError(f"No sampled training row has {names[index]} beside another view")
         inputs, usable = self._inputs(*self._features(given), index)
         scale = self._axes[index][0].scale

@@ -20,6 +20,8 @@ def report_figures(analysis: Analysis) -> dict[str, Figure]:
     if evidence.serial or analysis.recordings is not None:
         courses = plots.plot_time_courses(analysis.components, data.row_ids, data.labels)
         figures["time_courses"] = courses
+        if fit.n_components_ == 1:
+            del figures["components"]  # It too is drawn against the row.
     if fit.isa_ is not None and fit.n_components_ > 1:
         figures["dependence"] = plots.plot_dependence(fit.isa_.dependence_, fit.isa_.groups_)
     if analysis.recordings is not None:

@@ -1,5 +1,6 @@
 """A summary's numbers in plain words."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,7 +41,10 @@ def _series(values: Sequence[float | None]) -> str:
 
 
 def _headline(summary: dict[str, Any]) -> str:
-    count, views = summary["n_components"], _joined([*summary["views"]])
+    count, names = summary["n_components"], [*summary["views"]]
+    # A name may be a whole list of columns, which would garble the sentence.
+    readable = all(re.fullmatch(r"[\w.-]{1,20}", name) for name in names)
+    views = _joined(names) if readable else f"the {len(names)} views"
     passed = sum(p is not None and p < LEVEL for p in summary["p_values"])
     if not passed:
         return f"Found nothing that {views} share beyond chance."
@@ -61,7 +65,7 @@ def _evidence(summary: dict[str, Any]) -> Iterator[str]:
         yield (
             f"The {'next' if count else 'best'} candidate reached "
             f"{correlation_text(evidence['correlations'][count])} on held-out rows "
-            f"(p {p_text(evidence['p_values'][count])}), and was not kept."
+            f"and was not kept (p: {p_text(evidence['p_values'][count])})."
         )
     marks = evidence["marks"][:count]
     for mark in filter(None, dict.fromkeys(marks)):
