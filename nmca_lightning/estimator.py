@@ -11,9 +11,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from nmca_lightning.errors import InputError
-from nmca_lightning.evidence.assessment import assess
+from nmca_lightning.evidence.assessment import gather_evidence
 from nmca_lightning.evidence.fitter import Fitter, paired_rows
-from nmca_lightning.evidence.result import Evidence
+from nmca_lightning.evidence.trial import run_trial
 from nmca_lightning.isa.estimator import ISA
 from nmca_lightning.metrics import ComponentCorrelation
 from nmca_lightning.models.base import MultiviewModel
@@ -105,18 +105,19 @@ class SharedComponents(BaseEstimator):
         fitter = self._fitter()
         data = pair_views(_as_list(views), groups=groups, min_views=1)
         rows = paired_rows(data)
-        evidence: Evidence | None = None
         if self.assess or self.n_components == "auto":
-            found = assess(fitter, rows, self.n_components)
-            model, count, evidence = found.model, found.n_components, found.evidence
+            trial = run_trial(fitter, rows, self.n_components)
+            model, count = trial.model, trial.n_components
         else:
-            model = fitter(rows, self.n_components)
+            trial, model = None, fitter(rows, self.n_components)
             count = model.n_components
-        self.isa_ = None
+        unmixer = None
         if self.isa is not False and count:
             isa = ISA(random_state=fitter.seed) if self.isa is True else clone(self.isa)
-            self.isa_ = _unmix(model, rows, isa)
+            unmixer = _unmix(model, rows, isa)
+        evidence = None if trial is None else gather_evidence(trial, rows)
         self.model_, self.n_components_, self.evidence_ = model, count, evidence
+        self.isa_ = unmixer
         self.groups_ = model.record.groups
         if evidence is None:
             self.correlations_ = np.array(model.record.held_out)

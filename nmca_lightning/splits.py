@@ -25,6 +25,19 @@ def codes(values: np.ndarray) -> np.ndarray:
     return pd.factorize(values, use_na_sentinel=False)[0]
 
 
+def sums_by(values: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """(units, ...) the totals of (rows, ...) values, given each row's code."""
+    totals = np.zeros((units.max() + 1, *values.shape[1:]))
+    np.add.at(totals, units, values)
+    return totals
+
+
+def means_by(values: np.ndarray, units: np.ndarray, known: np.ndarray | None = None) -> np.ndarray:
+    """(rows, ...) for each row, its unit's mean over the values that are ``known``, or 0."""
+    known = np.broadcast_to(True if known is None else known, values.shape)
+    return (sums_by(np.where(known, values, 0), units) / sums_by(known, units).clip(1))[units]
+
+
 def random_split(
     n_rows: int,
     val_fraction: float,

@@ -9,10 +9,15 @@ from torch import Tensor
 
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel
+from nmca_lightning.models.classical import PCA
 from nmca_lightning.models.closed_form import ClosedFormModel
-from nmca_lightning.moments import blank_missing
 from nmca_lightning.rows import Rows
 from nmca_lightning.solvers.linear import Directions, fit_linear
+
+
+def can_extend(kind: type[MultiviewModel]) -> bool:
+    """Whether a model with one more component would take it from the same features."""
+    return issubclass(kind, ClosedFormModel) and not issubclass(kind, PCA)
 
 
 class _Leftover:
@@ -22,24 +27,19 @@ class _Leftover:
         self.model = model
         views = rows.sample(CALIBRATION_ROWS).take().views
         self.patterns = []
-        for own, features in zip(model.aligned(views), self._features(views), strict=True):
+        for own, features in zip(model.aligned(views), model.view_features(views), strict=True):
             own, features = [(x - x.nanmean(dim=0)).nan_to_num() for x in (own, features)]
             self.patterns.append(torch.linalg.pinv(own) @ features)
 
-    def _features(self, views: Sequence[Tensor]) -> list[Tensor]:
-        if isinstance(self.model, ClosedFormModel):
-            return self.model.view_features(views)
-        # A network's features are only K wide, so further directions come from what enters it.
-        fronts = zip(self.model.fronts, views, strict=True)
-        return [blank_missing(front(view).flatten(1).double(), view) for front, view in fronts]
-
     def __call__(self, views: Sequence[Tensor]) -> list[Tensor]:
-        parts = zip(self._features(views), self.model.aligned(views), self.patterns, strict=True)
-        return [features - own @ pattern for features, own, pattern in parts]
+        parts = zip(self.model.view_features(views), self.model.heads, self.patterns, strict=True)
+        return [features - head(features) @ pattern for features, head, pattern in parts]
 
 
 @dataclass(frozen=True)
 class Candidates:
+    """Maps rows to a model's components before any unmixing, and to further directions."""
+
     model: MultiviewModel
     further: tuple[_Leftover, Directions] | None = None
 
@@ -48,7 +48,7 @@ class Candidates:
     def extending(cls, model: MultiviewModel, rows: Rows, total: int) -> "Candidates":
         """``total`` in all, or as many as ``rows`` have room for, by ridge CCA of the leftover."""
         count = min(total, *model.widths) - model.n_components
-        if count > 0:
+        if count > 0 and can_extend(type(model)):
             leftover = _Leftover(model, rows)
             while count > 0:
                 try:
@@ -56,6 +56,11 @@ class Candidates:
                 except CollapseError:
                     count = min(count - 1, count * 3 // 4)
         return cls(model)
+
+    @property
+    def count(self) -> int:
+        extra = 0 if self.further is None else len(self.further[1].offsets[0])
+        return self.model.n_components + extra
 
     def _block(self, views: list[Tensor]) -> Tensor:
         own = self.model.aligned(views)

@@ -1,10 +1,99 @@
-"""Cautions about components that pass the test but may not be what they seem."""
+"""Cautions about components that are shared, but may not be what they seem."""
 
 import numpy as np
+from sklearn.preprocessing import PolynomialFeatures
 
-FEW_ROWS = "rests on a few rows"
+from nmca_lightning.evidence.candidates import consensus
+
+_FEW_SHARE, _FEWEST, _CARRIED = 0.01, 2, 0.5
+_ROWS_PER_TERM, _MOST_TERMS, _MOST_INPUTS = 5, 100, 8
+# Of the covariance between views, what a polynomial of earlier components must explain.
+_EXPLAINED = 0.75
+# How much closer than by chance the rows must lie to a curve or surface.
+_THINNESS = 0.05
 
 
-def mark_components(components: np.ndarray) -> list[str]:
-    """For each of the (views, rows, n) components, "" or a caution."""
-    return [""] * components.shape[2]
+def _agreement(own: np.ndarray) -> np.ndarray:
+    """(rows,) products of centred (views, rows) values, summed over pairs of views."""
+    return (own.sum(axis=0) ** 2 - (own**2).sum(axis=0)) / 2
+
+
+def _rests_on_few_rows(own: np.ndarray) -> bool:
+    products = np.sort(_agreement(own))
+    few = max(_FEWEST, int(_FEW_SHARE * len(products)))
+    return len(products) >= 15 * few and products[-few:].sum() > _CARRIED * np.abs(products).sum()
+
+
+def _polynomial(values: np.ndarray) -> PolynomialFeatures | None:
+    """The cubic of (rows, inputs) values or, if the rows cannot carry that, their quadratic."""
+    for degree in (3, 2):
+        terms = PolynomialFeatures(degree).fit(values)
+        if terms.n_output_features_ <= min(_MOST_TERMS, len(values) / _ROWS_PER_TERM):
+            return terms
+    return None
+
+
+def _explained(own: np.ndarray, earlier: np.ndarray) -> float:
+    """How much of the (views, rows) values' agreement a polynomial of ``earlier`` explains."""
+    terms, products = _polynomial(earlier), _agreement(own)
+    # A share of an agreement that is near zero would be noise.
+    if terms is None or products.sum() <= 5 * np.linalg.norm(products):
+        return 0.0
+    design = terms.transform(earlier)
+    weights, _, rank, _ = np.linalg.lstsq(design, own.T)
+    left = _agreement(own - (design @ weights).T).sum() * len(design) / (len(design) - rank)
+    return 1 - left / products.sum()
+
+
+def _thickness(last: np.ndarray, earlier: np.ndarray) -> float:
+    """The mean squared distance, along ``last``, from the nearest surface P(earlier, last) = 0.
+
+    Components are found only up to a mixture, and a mixture of s and s² is a function of neither.
+    """
+    values = np.column_stack([earlier, last])
+    if (terms := _polynomial(values)) is None:
+        return 1.0
+    design, powers = terms.transform(values), terms.powers_
+    lowered = (powers - np.eye(values.shape[1], dtype=int)[-1]).clip(0)
+    slopes = powers[:, -1] * (values[:, None] ** lowered).prod(axis=2)
+    _, sizes, axes = np.linalg.svd(design, full_matrices=False)
+    steepest = np.linalg.norm(slopes @ axes.T / sizes.clip(1e-9 * sizes[0]), 2)
+    return max(1e-9, float(steepest)) ** -2
+
+
+def _follows(own: np.ndarray, earlier: np.ndarray) -> bool:
+    last = own.mean(axis=0)
+    shuffled = np.random.default_rng(0).permutation(last)
+    return _explained(own, earlier) > _EXPLAINED or (
+        _thickness(last, earlier) < _THINNESS * _thickness(shuffled, earlier)
+    )
+
+
+def _dependence(own: np.ndarray, earlier: np.ndarray) -> str:
+    """Which of the (rows, k) earlier components, if any, determine the (views, rows) values."""
+    count = min(earlier.shape[1], _MOST_INPUTS)
+    for k in range(count):
+        if _follows(own, earlier[:, [k]]):
+            return f"a function of component {k + 1}"
+    if count > 1 and _follows(own, earlier[:, :count]):
+        return f"a function of components 1 {'and' if count == 2 else 'to'} {count}"
+    return ""
+
+
+def mark_components(components: np.ndarray, first: int = 0) -> list[str]:
+    """For each of the (views, rows, n) components from ``first`` on, "" or a caution."""
+    shared = consensus(components)
+    known = np.isfinite(components)
+    means = np.nansum(components, axis=1, keepdims=True) / known.sum(axis=1, keepdims=True).clip(1)
+    centred = np.where(known, components - means, shared)
+    # A polynomial would spend itself on the most extreme rows.
+    extremity = np.abs(shared / shared.std(axis=0).clip(1e-12)).max(axis=1)
+    usual = centred[:, extremity <= np.quantile(extremity, 0.98)]
+    usual = usual - usual.mean(axis=1, keepdims=True)
+    usual /= usual.mean(axis=0).std(axis=0).clip(1e-12)
+    return [
+        "rests on a few rows"
+        if _rests_on_few_rows(centred[..., k])
+        else _dependence(usual[..., k], usual[..., :k].mean(axis=0))
+        for k in range(first, components.shape[2])
+    ]

@@ -7,10 +7,13 @@ from scipy.stats import chi2, rankdata
 from sklearn.tree import DecisionTreeRegressor
 
 from nmca_lightning.rows import Rows
-from nmca_lightning.splits import codes
+from nmca_lightning.splits import codes, means_by
 
 _MAX_ROWS, _MAX_VALUES, _MAX_CHANNELS, _MAX_SIGNALS = 4000, 8_000_000, 128, 16
-_FALSE_ALARMS = 1e-3
+_FALSE_ALARMS, _LONGEST_LAG, _FEWEST_ROWS = 1e-3, 32, 10
+# An autocorrelation this high in both views widens the null by only 2%.
+_SLIGHT = 0.15
+_DRIFT_WIDTHS, _CLEARLY = (2, 4, 8, 16, 32, 64), 1.002
 _CLASS_COUNTS = (2, 3, 4, 6, 8, 10, 13, 16, 20, 26, 32, 48, 64)
 
 
@@ -30,59 +33,75 @@ def _signals(view: np.ndarray) -> np.ndarray:
     return axes[:, sizes > 1e-6][:, :_MAX_SIGNALS] * np.sqrt(len(view))
 
 
-def _remembers(signals: np.ndarray) -> bool:
-    """Ljung-Box tests over few and many lags, of all signals together and of each."""
+def _with_memory(signals: np.ndarray) -> np.ndarray:
+    """Those signals that Ljung-Box tests, over few lags or many, find to be autocorrelated."""
     n_rows, n_signals = signals.shape
-    lags = np.arange(1, max(2, n_rows // 8))
-    terms = (
-        autocorrelations(signals)[lags] ** 2 * (n_rows * (n_rows + 2) / (n_rows - lags))[:, None]
-    )
-    sums = terms.cumsum(axis=0)
-    return n_signals > 0 and any(
-        min(
-            chi2.sf(sums[lag - 1].sum(), lag * n_signals),
-            chi2.sf(sums[lag - 1].max(), lag) * n_signals,
-        )
-        < _FALSE_ALARMS
-        for lag in {1, min(4, lags[-1]), min(32, lags[-1])}
-    )
+    lags = np.arange(1, max(2, min(_LONGEST_LAG, n_rows // 8) + 1))[:, None]
+    terms = autocorrelations(signals)[1 : len(lags) + 1] ** 2 / (n_rows - lags)
+    sums = n_rows * (n_rows + 2) * terms.cumsum(axis=0)
+    each = chi2.sf(sums, lags).min(axis=0)
+    # Weak memory in every signal shows only when they are taken together.
+    together = chi2.sf(sums.sum(axis=1), lags[:, 0] * n_signals).min()
+    found = together < _FALSE_ALARMS or (each * n_signals < _FALSE_ALARMS).any()
+    return signals[:, found & (each < 0.05)]
 
 
-def _moves_in_steps(signals: np.ndarray, groups: np.ndarray | None) -> bool:
-    """Whether a few constant levels predict the odd rows from the even ones better than any
-    moving average does. Classes and groups give such steps; time gives drift."""
+def _levels(signals: np.ndarray, count: int) -> np.ndarray:
+    """(rows,) codes of the ``count`` runs of rows whose means fit best."""
+    places = np.arange(len(signals))[:, None]
+    tree = DecisionTreeRegressor(max_leaf_nodes=count, min_samples_leaf=3, random_state=0)
+    return codes(tree.fit(places, signals).apply(places))
+
+
+def _is_forgetful(signals: np.ndarray, runs: np.ndarray) -> bool:
+    """Whether hardly any memory is left once each run's mean is taken out."""
+    left = autocorrelations(signals - means_by(signals, runs))[1:3]
+    # That alone gives neighbours a correlation of -1 / the run's length.
+    left[0] += np.mean((runs[1:] == runs[:-1]) / (np.bincount(runs)[runs[1:]] - 1).clip(1))
+    return np.square(left).mean(axis=1).max() < _SLIGHT**2 + 2 / len(runs)
+
+
+def _moves_in_steps(signals: np.ndarray) -> bool:
+    """Whether the memory is that of classes: a few levels, and little within them.
+
+    Steps can trace any drift, so they must also help a moving average to predict the odd rows
+    from the even ones.
+    """
     even, odd = signals[:-1:2], signals[1::2]
-    places = np.arange(len(even))[:, None]
-    counts = [count for count in _CLASS_COUNTS if count <= len(even) / 4]
-    steps = [
-        DecisionTreeRegressor(max_leaf_nodes=count, min_samples_leaf=3, random_state=0)
-        .fit(places, even)
-        .predict(places)
-        .reshape(even.shape)
-        for count in counts
-    ]
-    if groups is not None:
-        units = codes(groups)
-        sums = np.zeros((units.max() + 1, even.shape[1]))
-        np.add.at(sums, units[:-1:2], even)
-        sizes = np.bincount(units[:-1:2], minlength=len(sums)).clip(1)
-        steps.append((sums / sizes[:, None])[units[1::2]])
-    between = (even + np.vstack([even[1:], even[-1:]])) / 2
-    drifts = [gaussian_filter1d(between, 2.0**power, axis=0) for power in range(-2, 7)]
 
     def explained(guess: np.ndarray) -> float:
-        # Each signal's own slope, so that those without memory count for neither side.
-        return float(((guess * odd).sum(axis=0) ** 2 / (guess**2).sum(axis=0).clip(1e-12)).sum())
+        between = (guess + np.vstack([guess[1:], guess[-1:]])) / 2
+        fits = (between * odd).sum(axis=0).clip(0) ** 2 / (between**2).sum(axis=0).clip(1e-12)
+        return float(fits.sum())
 
-    return max(map(explained, steps), default=0) > max(map(explained, drifts))
+    def with_drift(levels: np.ndarray) -> float:
+        drifts = (gaussian_filter1d(even - levels, width, axis=0) for width in _DRIFT_WIDTHS)
+        return max(explained(levels + drift) for drift in drifts)
+
+    counts = [count for count in _CLASS_COUNTS if count <= max(2, len(even) / 4)]
+    steps = {count: means_by(even, _levels(even, count)) for count in counts}
+    count = max(counts, key=lambda count: explained(steps[count]))
+    best = max(explained(steps[count]), with_drift(steps[count]))
+    return best > _CLEARLY * with_drift(0 * even) and _is_forgetful(
+        signals, _levels(signals, count)
+    )
+
+
+def _drifts(views: list[np.ndarray], groups: np.ndarray | None = None) -> bool:
+    views = [_with_memory(_signals(view)) for view in views]
+    # Memory in one view alone cannot make it agree with another.
+    if sum(signals.size > 0 for signals in views) < 2:
+        return False
+    if groups is not None and _is_forgetful(np.hstack(views), groups):
+        firsts = np.unique(groups, return_index=True)[1]
+        means = [means_by(signals, groups)[firsts] for signals in views if signals.size]
+        return len(firsts) >= _FEWEST_ROWS and _drifts(means)
+    return not _moves_in_steps(np.hstack(views))
 
 
 def _is_serial(rows: Rows) -> bool:
-    views = [_signals(view.double().numpy()) for view in rows.take().views]
-    # Memory in one view alone cannot make it agree with another.
-    ordered = [signals for signals in views if _remembers(signals)]
-    groups = None if rows.data.groups is None else rows.data.groups[rows.index]
-    return len(ordered) > 1 and not _moves_in_steps(np.hstack(ordered), groups)
+    groups = None if rows.data.groups is None else codes(rows.data.groups[rows.index])
+    return _drifts([view.double().numpy() for view in rows.take().views], groups)
 
 
 def looks_serial(rows: Rows) -> bool:

@@ -35,8 +35,8 @@ class Plan:
 
 
 def _fold_count(n_rows: int, n_units: int, serial: bool) -> int:
-    if n_rows <= 200:
-        return min(5, n_units)
+    if n_rows <= 250:
+        return min(10 if n_rows <= 60 else 5, n_units)
     few_groups = n_units < _ENOUGH_GROUPS / _HELD_SHARE and not serial
     return min(3, n_units) if n_rows <= 500 or few_groups else 1
 
@@ -51,7 +51,7 @@ def _scheme(held: list[np.ndarray], n_rows: int, serial: bool, grouped: bool) ->
     return f"{which} of the {n_rows:,} rows were held out{whole}{why}."
 
 
-def plan_folds(rows: Rows, serial: bool, cross_validate: bool) -> Plan:
+def plan_folds(rows: Rows, serial: bool, cross_validate: bool = False) -> Plan:
     """Hold out one part of ``rows``, or each in turn if they are few and ``cross_validate``.
 
     The same rows always get the same plan.

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 LEVEL = 0.05
+# At 5%, "auto" would add a false component to one true answer in twenty.
+FURTHER_LEVEL = 0.01
 
 
 @dataclass(frozen=True)
 class Evidence:
     """Figures for n components, in falling order of correlation and before any unmixing.
 
-    n is K. Under ``"auto"`` it is K + 1 and the last is the rejected candidate, unless the
-    narrowest view has no direction left. A figure that could not be measured is NaN.
+    n is K. Under ``"auto"`` it is K + 1 and the last is the rejected candidate, unless no
+    candidate was left. A figure that could not be measured is NaN.
 
     Attributes:
         correlations: (n,) between views, averaged over pairs, on rows that the fit never saw.
@@ -26,7 +28,7 @@ class Evidence:
         serial: Whether the rows look ordered in time.
         n_held_out: How many rows the figures come from.
         stability: (K,) how well a refit without the held-out rows reproduces each component
-            there: a multiple correlation, so 1 for the same subspace. None if there was no refit.
+            there, as a correlation: 1 for the same subspace. None if K is 0 or there was no refit.
         unmixed: (K,) held-out correlations of the components after ISA; None without it.
     """
 

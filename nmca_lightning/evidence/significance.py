@@ -8,9 +8,11 @@ from scipy.stats import t as student
 from nmca_lightning.evidence.order import autocorrelations
 from nmca_lightning.evidence.plan import Plan
 from nmca_lightning.evidence.result import LEVEL
+from nmca_lightning.splits import means_by, sums_by
 
-# Each fold trains the others' models, so a chance agreement between two folds counts twice.
-_POOLED_VARIANCE = 2.0
+# Each fold trains the others' models, so a chance agreement between two folds counts twice, and one
+# among three more often still. Simulated nulls of ridge CCA need a little over 2.
+_POOLED_VARIANCE = 2.5
 _FEWEST_BLOCKS = 10
 _NEARLY_ONE = 1 - 1e-15
 
@@ -25,21 +27,12 @@ class Tests:
     null: np.ndarray
 
 
-def _sums(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    """(blocks, ...) from (rows, ...) values and each row's block."""
-    totals = np.zeros((blocks.max() + 1, *values.shape[1:]))
-    np.add.at(totals, blocks, values)
-    return totals
-
-
 def _pairs(components: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Both members of each pair of views as (rows, 2, pairs, ...), centred in each stratum and 0
     where either is missing, and whether each of those values is known."""
     members = np.moveaxis(components[np.array(np.triu_indices(len(components), 1))], 2, 0)
     known = np.isfinite(members).all(axis=1, keepdims=True)
-    members = np.where(known, members, 0)
-    means = _sums(members, strata) / _sums(known, strata).clip(1)
-    return (members - means[strata]) * known, known
+    return np.where(known, members - means_by(members, strata, known), 0), known
 
 
 def _unit(members: np.ndarray) -> np.ndarray:
@@ -87,34 +80,41 @@ def _blocks(plan: Plan, memory: float) -> np.ndarray:
     return units * count // n_units
 
 
-def _interval(members: np.ndarray, known: np.ndarray, blocks: np.ndarray, widen: float) -> list:
-    """The jackknife over blocks, on Fisher's scale."""
-    terms = np.concatenate([members.prod(axis=1, keepdims=True), members**2], axis=1)
-    parts = _sums(terms, blocks)
-    totals = np.concatenate([np.zeros_like(parts[:1]), parts])
-    cross, first, second = np.moveaxis(parts.sum(axis=0) - totals, 1, 0)
+def _widening(plan: Plan) -> float:
+    return _POOLED_VARIANCE if len(plan.folds) > 1 else 1.0
+
+
+def _interval(own: np.ndarray, plan: Plan, blocks: np.ndarray, free: float) -> list[float]:
+    """On Fisher's scale, the wider of the jackknife over blocks and the normal theory."""
+    members, known = _pairs(own, plan.strata)
+    parts = sums_by(np.hstack([members.prod(axis=1, keepdims=True), members**2]), blocks)
+    left_out = np.concatenate([np.zeros_like(parts[:1]), parts])
+    cross, first, second = np.moveaxis(parts.sum(axis=0) - left_out, 1, 0)
     found = cross / np.sqrt((first * second).clip(1e-18)) @ _shares(known)
-    whole, *partial = np.arctanh(found.clip(-_NEARLY_ONE, _NEARLY_ONE))
-    error = np.sqrt(np.var(partial) * (len(partial) - 1) * widen)
-    reach = student.isf(LEVEL / 2, max(1, len(partial) - 1)) * error
+    found = np.arctanh(found.clip(-_NEARLY_ONE, _NEARLY_ONE))
+    whole, others = found[0], len(parts) - 1
+    reach = np.sqrt(_widening(plan)) * max(
+        student.isf(LEVEL / 2, others) * np.sqrt(others) * found[1:].std(),
+        student.isf(LEVEL / 2, free) / np.sqrt(free),
+    )
     return [np.tanh(whole - reach), np.tanh(whole + reach)]
 
 
-def _test(own: np.ndarray, residual: np.ndarray, n_earlier: int, plan: Plan) -> list:
+def _test(own: np.ndarray, residual: np.ndarray, n_earlier: int, plan: Plan) -> list[float]:
     """One component's p-value, null and interval, from its (views, rows) values and residuals.
 
     Two tests must agree. One takes the views to be independent, and holds for skewed data. The
     other asks only that products be as often negative as positive in each block of rows, and
     holds for heavy tails, groups, and views that share a variance but not a value.
     """
-    widen = _POOLED_VARIANCE if len(plan.folds) > 1 else 1.0
+    widen = _widening(plan)
     members, known = _pairs(residual, plan.strata)
     members, shares = _unit(members), _shares(known)
     products = members.prod(axis=1) @ shares
     found = float(products.sum().clip(-_NEARLY_ONE, _NEARLY_ONE))
     memory = _memory(members) if plan.serial else np.ones(len(shares))
     blocks = _blocks(plan, float(memory.max()))
-    sums = _sums(products, blocks)
+    sums = sums_by(products, blocks)
     if len(sums) < 3 or not sums.any():
         return [1.0, 1.0, -1.0, 1.0]
 
@@ -130,7 +130,7 @@ def _test(own: np.ndarray, residual: np.ndarray, n_earlier: int, plan: Plan) -> 
     null = max(
         critical / np.sqrt(free / widen + critical**2), student.isf(LEVEL, len(sums) - 1) * error
     )
-    return [p_value, min(1.0, null), *_interval(*_pairs(own, plan.strata), blocks, widen)]
+    return [p_value, min(1.0, null), *_interval(own, plan, blocks, free)]
 
 
 def run_tests(components: np.ndarray, plan: Plan) -> Tests:
