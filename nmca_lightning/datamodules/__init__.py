@@ -6,6 +6,7 @@ from nmca_lightning.datamodules.digits import Digits
 from nmca_lightning.datamodules.faces import Faces
 from nmca_lightning.datamodules.files import FileViews
 from nmca_lightning.datamodules.meeg import MNEViews
+from nmca_lightning.datamodules.mnist import NoisyMNIST
 from nmca_lightning.datamodules.synthetic import Synthetic
 
 __all__ = [
@@ -15,5 +16,6 @@ __all__ = [
     "FileViews",
     "MNEViews",
     "MultiviewDataModule",
+    "NoisyMNIST",
     "Synthetic",
 ]
