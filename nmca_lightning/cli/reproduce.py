@@ -1,15 +1,15 @@
 """``nmca reproduce TABLE``."""
 
 import argparse
-import io
 import sys
 from pathlib import Path
 
 from nmca_lightning.errors import InputError
+from nmca_lightning.outputs import drafting
 from nmca_lightning.reproduce.plan import Plan
 from nmca_lightning.reproduce.render import composite_curves, markdown
 from nmca_lightning.reproduce.runner import run_plan
-from nmca_lightning.reproduce.store import Store, write_whole
+from nmca_lightning.reproduce.store import Store
 from nmca_lightning.reproduce.tables import TABLES
 
 _QUICK_STEPS = 100
@@ -38,6 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--trained_seeds", type=int, help="how many for trained models; by default the same")
     add("--steps", type=int, help="of every trained model, in place of its own stopping rule")
     add("--methods", nargs="+", default=[], metavar="NAME", help="only these, such as paper cca")
+    add("--columns", nargs="+", type=int, default=[], metavar="N", help="only these, from 1")
+    add("--finished", action="store_true", help="fit nothing, and show what earlier runs finished")
     add("--out", type=Path, default="reproduced", help="where fits' scores are kept (%(default)s)")
     add("--data", type=Path, help="Table VI: the folder of the Multi-modal Face Dataset")
     add(
@@ -52,13 +54,13 @@ def _plan(args: argparse.Namespace) -> Plan:
     table, data = TABLES[args.table], {}
     if table.task == "faces":
         root = args.data or Path("data/mmfaces")
-        data = {"root": str(root.resolve()), "split_by": args.split_by or "trial"}
+        data = {"root": str(root.expanduser().resolve()), "split_by": args.split_by or "trial"}
     elif args.data or args.split_by:
         raise InputError("--data and --split_by belong to Table VI")
     seeds = args.seeds if args.seeds is not None else 1 if args.quick else table.seeds
     trained_seeds = seeds if args.trained_seeds is None else args.trained_seeds
     steps = _QUICK_STEPS if args.quick and args.steps is None else args.steps
-    return Plan(table, seeds, trained_seeds, steps, args.methods, data)
+    return Plan(table, seeds, trained_seeds, steps, args.methods, args.columns, data)
 
 
 def run() -> None:
@@ -66,14 +68,14 @@ def run() -> None:
     plan = _plan(args)
     store = Store(args.out / "trials")
     try:
-        run_plan(plan, store, progress=True)
+        if not args.finished:
+            run_plan(plan, store, progress=True)
     except KeyboardInterrupt:
         print(f"Stopped. {args.out} has the finished fits; run again to go on", file=sys.stderr)
         sys.exit(130)
     print(markdown(plan, store))
     if args.table == "figure5":
-        picture = io.BytesIO()
-        composite_curves(plan, store).savefig(picture, format="png", dpi=90)
-        path = args.out / (f"figure5-{plan.steps}-steps.png" if plan.steps else "figure5.png")
-        write_whole(path, picture.getvalue())
-        print(f"Wrote {path}", file=sys.stderr)
+        name = f"figure5-{plan.steps}-steps.png" if plan.steps else "figure5.png"
+        with drafting(args.out, [name], overwrite=True) as drafts:
+            composite_curves(plan, store).savefig(drafts / name, dpi=90)
+        print(f"Wrote {args.out / name}", file=sys.stderr)

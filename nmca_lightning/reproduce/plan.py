@@ -21,6 +21,7 @@ class Plan:
         trained_seeds: The same for trained models, which take far longer.
         steps: Of every trained model; None leaves the paper's number, or early stopping.
         methods: The rows; all if empty.
+        columns: The columns to run, counted from 1; all if empty.
         data: Further arguments of the DataModule.
     """
 
@@ -29,12 +30,15 @@ class Plan:
     trained_seeds: int
     steps: int | None = None
     methods: Sequence[str] = ()
+    columns: Sequence[int] = ()
     data: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.methods if name not in self.table.methods]:
             known = ", ".join(self.table.methods)
             raise InputError(f"This table has no method {unknown[0]!r}; it has {known}")
+        if any(not 1 <= number <= len(self.table.columns) for number in self.columns):
+            raise InputError(f"This table's columns are 1 to {len(self.table.columns)}")
         for name in ("seeds", "trained_seeds", "steps"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}")
@@ -60,7 +64,7 @@ class Plan:
                     trainer,
                 )
                 for seed in range(self.trained_seeds if trained else self.seeds)
-                if name in (column.only or [name])
+                if name in (column.only or [name]) and number in (self.columns or [number])
             ]
-            for column in self.table.columns
+            for number, column in enumerate(self.table.columns, 1)
         ]

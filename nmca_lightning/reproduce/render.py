@@ -12,7 +12,8 @@ from nmca_lightning.reproduce.trials import Result
 
 
 def _results(plan: Plan, store: Store, name: str) -> list[list[Result]]:
-    return [[store.get(trial) or {} for trial in cell] for cell in plan.cells(name)]
+    """The row's finished results for each column."""
+    return [[result for trial in cell if (result := store.get(trial))] for cell in plan.cells(name)]
 
 
 def _number(value: float, decimals: int | None) -> str:
@@ -21,7 +22,9 @@ def _number(value: float, decimals: int | None) -> str:
     return f"{value:.2f}" if value >= 0.1 else np.format_float_positional(value, 2, False, False)
 
 
-def _cell(results: Sequence[Result], score: str, decimals: int | None) -> str:
+def _cell(results: Sequence[Result], score: str, decimals: int | None, n_seeds: int) -> str:
+    if not results:
+        return "–"
     values = [result[score] for result in results if score in result]
     if score == "right_groups":
         return f"{sum(values):.0f} of {len(values)}"
@@ -30,6 +33,8 @@ def _cell(results: Sequence[Result], score: str, decimals: int | None) -> str:
         text += f" ± {_number(float(np.std(values, ddof=1)), decimals)}"
     if n_collapsed := sum("collapsed" in result for result in results):
         text += f" ({n_collapsed} collapsed)"
+    if len(results) < n_seeds:
+        text += f" (n = {len(results)})"
     return text.strip()
 
 
@@ -43,14 +48,15 @@ def markdown(plan: Plan, store: Store) -> str:
         lines.append(["NMCA as published", "", *figures])
     for name, method in plan.rows.items():
         results = _results(plan, store, name)
+        n_seeds = max(map(len, results))
         cells = [
-            _cell(own, method.score or column.score, table.decimals)
+            _cell(own, method.score or column.score, table.decimals, n_seeds)
             for own, column in zip(results, table.columns, strict=True)
         ]
         if name != "paper":
             for place, figure in enumerate(table.published.get(name, ())):
                 cells[place] += f" [{figure:g}]"
-        lines.append([method.label, str(max(map(len, results))), *cells])
+        lines.append([method.label, str(n_seeds), *cells])
     padded = [line + [""] * (len(lines[0]) - len(line)) for line in lines]
     legend = "Mean ± deviation over seeds."
     if table.published:
@@ -70,7 +76,8 @@ def composite_curves(plan: Plan, store: Store) -> Figure:
     for place, (axis, column) in enumerate(zip(axes, plan.table.columns, strict=True)):
         lines = {}
         for name, method in rows.items():
-            if curves := _results(plan, store, name)[place][0].get("curves"):
+            results = _results(plan, store, name)[place]
+            if results and (curves := results[0].get("curves")):
                 clean, lines["Distortion"], lines[method.label] = np.array(curves)
         for number, (label, line) in enumerate(lines.items()):
             # A curve is recovered only up to its sign, scale and offset.

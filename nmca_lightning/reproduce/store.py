@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import os
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from nmca_lightning.errors import InputError
+from nmca_lightning.outputs import check_free, drafting
 from nmca_lightning.reproduce.trials import Result, Trial
 
 
@@ -23,25 +22,10 @@ def code_digest() -> str:
     return _digest([file.read_text(encoding="utf-8") for file in files])
 
 
-@cache
 def _folder_digest(root: str) -> str:
     """Changes when a recording does. Those lie in subfolders, so results may sit beside them."""
     files = sorted(p for p in Path(root).glob("[EeMm][Ee][Gg]/**/*") if p.is_file())
     return _digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Write beside ``path`` and rename, so that a killed run leaves it as it was."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}") from error
 
 
 class Store:
@@ -49,10 +33,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot keep results in {folder}: {error.strerror}") from error
+        check_free(folder, [], overwrite=True)
 
     def path(self, trial: Trial) -> Path:
         files = _folder_digest(trial.data["root"]) if "root" in trial.data else None
@@ -66,5 +47,6 @@ class Store:
             return None
 
     def put(self, trial: Trial, result: Result) -> None:
-        record = {"trial": asdict(trial), "result": result}
-        write_whole(self.path(trial), json.dumps(record).encode())
+        name = self.path(trial).name
+        with drafting(self.folder, [name], overwrite=True) as drafts:
+            (drafts / name).write_text(json.dumps({"trial": asdict(trial), "result": result}))
