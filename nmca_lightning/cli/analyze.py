@@ -1,5 +1,6 @@
 """``nmca analyze``."""
 
+import json
 import logging
 import shlex
 import sys
@@ -12,11 +13,13 @@ from pkgutil import resolve_name
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
+from lightning import Trainer
 
 from nmca_lightning.datamodules import FileViews, MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.estimator import SharedComponents
 from nmca_lightning.isa.estimator import ISA
+from nmca_lightning.models.catalog import model_class
 from nmca_lightning.outputs import check_free
 from nmca_lightning.readers.meeg import is_recording
 from nmca_lightning.readers.source import Source
@@ -52,6 +55,13 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+def _parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
+    try:
+        return parser.parse_args(arguments)
+    except ArgumentError as error:
+        raise InputError(" ".join(str(error).split())[:300]) from error
+
+
 def _options(config: Namespace, kind: type) -> dict[str, Any]:
     names = [name for name in signature(kind).parameters if name not in _OFFERED[kind][1]]
     return {name: config[name] for name in names}
@@ -76,6 +86,22 @@ def _reader(config: Namespace) -> type | None:
     return kind
 
 
+def _estimator(config: Namespace) -> SharedComponents:
+    """Its free-form options are checked here, as a wrong one would fail deep inside the fit."""
+    if not isinstance(config.random_state, int) or not 0 <= config.random_state < 2**32:
+        raise InputError(f"--random_state must be a whole number from 0, not {config.random_state}")
+    for name, kind in (("model_options", model_class(config.model)), ("trainer_options", Trainer)):
+        if config[name]:
+            checker = ArgumentParser(exit_on_error=False)
+            checker.add_class_arguments(kind, name, skip={"view_shapes", "n_components"})
+            _parse(checker, [f"--{name}={json.dumps(config[name])}"])
+    isa = ISA(**_options(config, ISA), random_state=config.random_state)
+    unmixes = config.isa or _changed(config, ISA)
+    return SharedComponents(
+        **_options(config, SharedComponents), isa=isa if unmixes else False, progress=True
+    )
+
+
 @contextmanager
 def _noting() -> Iterator[list[str]]:
     """Print each of the package's notices once, and keep it for the report."""
@@ -96,20 +122,13 @@ def _noting() -> Iterator[list[str]]:
 
 
 def run() -> None:
-    parser, arguments = _parser(), sys.argv[2:]
-    try:
-        config = parser.parse_args(arguments)
-    except ArgumentError as error:
-        raise InputError(f"{' '.join(str(error).split())[:300]} (see --help)") from error
-    reader, out = _reader(config), Path(config.out).expanduser()
+    arguments = sys.argv[2:]
+    config = _parse(_parser(), arguments)
+    reader, fit, out = _reader(config), _estimator(config), Path(config.out).expanduser()
     check_free(out, FILES, config.overwrite)
-    options = _options(config, SharedComponents)
-    isa = ISA(**_options(config, ISA), random_state=config.random_state)
-    fit = SharedComponents(
-        **options, isa=isa if config.isa or _changed(config, ISA) else False, progress=True
-    )
     reading = {} if reader is None else _options(config, reader)
-    settings = {"command": shlex.join(["nmca", "analyze", *arguments]), **options, **reading}
+    command = shlex.join(["nmca", "analyze", *arguments])
+    settings = {"command": command, **_options(config, SharedComponents), **reading}
     with _noting() as notes:
         if reader is None:
             source = resolve_name(config.data.class_path)(**config.data.get("init_args", {}))
