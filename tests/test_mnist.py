@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 from nmca_lightning import SharedComponents, load
 from nmca_lightning.datamodules import NoisyMNIST
+from nmca_lightning.encoders import Backbone
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import CCA, DCCA
 from nmca_lightning.training import fit_quietly
@@ -115,6 +116,11 @@ def test_images_and_vectors_mix_and_reload(encoder):
     fit.model_.save("model.ckpt")
     again = load("model.ckpt")([torch.as_tensor(view) for view in views])
     np.testing.assert_allclose(again[0].detach(), fit.transform(views)[0], atol=1e-5)
+
+
+def test_an_untrained_backbone_tells_images_apart_in_eval_mode():
+    model = DCCA([(3, 32, 32), 4], 1, encoder=[Backbone("mobilenet_v3_small"), "mlp"]).eval()
+    assert model([torch.randn(20, 3, 32, 32), None])[0].std() > 1e-4
 
 
 def test_convolutions_beat_linear_cca_on_real_digits(tmp_path, real_data):

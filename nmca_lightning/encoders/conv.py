@@ -1,9 +1,12 @@
 """Encoders of images."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from nmca_lightning.encoders.base import Encoder, Shape, dense_layers
 from nmca_lightning.errors import InputError
@@ -70,6 +73,11 @@ class Backbone(Encoder):
         if name not in models.list_models(models):
             raise InputError(f"torchvision has no classification model named {name!r}")
         self.network = models.get_model(name, weights=self.weights)
+        if self.weights is None:
+            # With blank batch-norm statistics, a MobileNet's signal dies out in eval mode.
+            # Images that the network refuses are reported by whoever first calls it.
+            with suppress(RuntimeError, ValueError, AssertionError):
+                update_bn([torch.randn(16, *shape)], self)
 
     def forward(self, view: Tensor) -> Tensor:
         output = self.network(_with_colours(view).expand(-1, 3, -1, -1))
