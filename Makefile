@@ -15,7 +15,9 @@ demo: install
 	$(BIN)/nmca fit --model NMCA --data Digits --trainer.default_root_dir $(RUN)
 	$(BIN)/nmca test --data Digits --trainer.default_root_dir $(RUN) \
 		--ckpt_path $(RUN)/lightning_logs/version_0/checkpoints/best.ckpt
-	@echo "To see the curves and pictures: $(BIN)/tensorboard --logdir lightning_logs"
+	$(BIN)/nmca analyze --data Digits --out $(RUN)/analysis
+	@echo "To see the training curves: $(BIN)/tensorboard --logdir lightning_logs"
+	@echo "Open the report in a browser: $(RUN)/analysis/report.html"
 
 test: install
 	$(BIN)/pytest

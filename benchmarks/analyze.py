@@ -58,10 +58,9 @@ def air(args):
     rows = Rows(pair_views(train), np.arange(cut))
     for asked in ("auto", 1, 2, 3):
         fit = SharedComponents(asked, assess=False).fit(train)
-        for forget in (True, False):
-            predictor = ViewPredictor(fit.model_, rows, forget)
-            title = f"K = {asked} ({fit.n_components_}), half-life {predictor.half_lives[1]:g}"
-            show(title, predictor.predict([sensors[cut:], None], 1))
+        title, later = f"n_components {asked} (K = {fit.n_components_})", [sensors[cut:], None]
+        show(title, fit.predict_view(later, 1))
+        show("  all rows alike", ViewPredictor(fit.model_, rows, forget=False).predict(later, 1))
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ def plot_curves(
 ) -> Figure:
     """Each channel's learned curve, one panel a view, from (rows, channels) views before and after.
 
-    Beyond twelve channels the five most bent are named and the rest are grey.
+    Beyond twelve channels up to five of the most bent are named, and the rest are grey.
     """
     figure, axes = panels(len(views), size=(4.2, 3.4))
     for index, (axis, raw, bent) in enumerate(zip(axes, views, linearized, strict=True)):
@@ -105,11 +105,13 @@ def plot_curves(
                 curves[channel] = np.c_[_standard(x[order]), _standard(y[order])][stops.astype(int)]
         named = list(curves)
         if len(named) > _LEGEND_LIMIT:
-            named.sort(key=lambda channel: -np.abs(np.diff(np.abs(curves[channel]), axis=1)).mean())
-            axis.add_collection(
-                LineCollection([curves[c] for c in named[5:]], colors="0.8", lw=0.6)
-            )
-            named = named[:5]
+            bends = {c: np.abs(np.diff(np.abs(curve))).mean() for c, curve in curves.items()}
+            named = sorted((c for c in named if bends[c] > 1e-3), key=lambda c: -bends[c])[:5]
+            rest = [curve for c, curve in curves.items() if c not in named]
+            axis.add_collection(LineCollection(rest, colors="0.75", lw=0.6))
+            axis.autoscale_view()
+            if not named:
+                axis.text(0.05, 0.9, "no channel was bent", transform=axis.transAxes)
         labels = channels[index] if channels else None
         for channel in named:
             axis.plot(

@@ -120,7 +120,7 @@ def test_a_component_that_is_the_eyes_is_called_so():
 def test_figures_of_400_channels_name_only_a_few():
     rng, names = np.random.default_rng(0), [f"c{n}" for n in range(400)]
     raw = rng.normal(size=(300, 400))
-    bent = np.where(np.arange(400) == 123, raw**3, raw)
+    bent = raw + raw**3 * np.where(np.arange(400) == 123, 1, 0.02)
     legend = plots.plot_curves([raw], [bent], ["meg"], [names]).axes[0].get_legend()
     assert len(legend.texts) == 5
     assert legend.texts[0].get_text() == "c123"

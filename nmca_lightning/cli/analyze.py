@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
+from threading import Event, Thread
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 from lightning import Trainer
+from tqdm import tqdm
 
 from nmca_lightning.datamodules import FileViews, MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
@@ -28,7 +30,7 @@ from nmca_lightning.report import FILES, Analysis, write_results
 # Each class whose arguments become options, with its title in the help and those left out.
 _SPLIT = set(signature(MultiviewDataModule).parameters)
 _OFFERED: dict[type, tuple[str, set[str]]] = {
-    SharedComponents: ("The fit", {"isa", "assess", "progress"}),
+    SharedComponents: ("The fit", {"isa", "assess", "progress", "predictor"}),
     ISA: ("Independent groups; either implies --isa", {"n_components", "refine", "random_state"}),
     FileViews: ("Tables and arrays", {"paths", *_SPLIT}),
     MNEViews: ("MEG and EEG recordings", {"source", *_SPLIT}),
@@ -97,8 +99,9 @@ def _estimator(config: Namespace) -> SharedComponents:
             _parse(checker, [f"--{name}={json.dumps(config[name])}"])
     isa = ISA(**_options(config, ISA), random_state=config.random_state)
     unmixes = config.isa or _changed(config, ISA)
+    options = _options(config, SharedComponents)
     return SharedComponents(
-        **_options(config, SharedComponents), isa=isa if unmixes else False, progress=True
+        **options, isa=isa if unmixes else False, progress=True, predictor=False
     )
 
 
@@ -121,6 +124,24 @@ def _noting() -> Iterator[list[str]]:
         logger.removeFilter(is_new)
 
 
+@contextmanager
+def _waiting(title: str) -> Iterator[None]:
+    """Show the time spent on work that cannot count its own steps, from two seconds on."""
+    done = Event()
+    with tqdm(desc=title, delay=2, leave=False, bar_format="{desc} [{elapsed}]") as line:
+
+        def tick() -> None:
+            while not done.wait(1):
+                line.update()
+
+        (clock := Thread(target=tick, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            clock.join()
+
+
 def run() -> None:
     arguments = sys.argv[2:]
     config = _parse(_parser(), arguments)
@@ -134,7 +155,8 @@ def run() -> None:
             source = resolve_name(config.data.class_path)(**config.data.get("init_args", {}))
         else:
             source = reader(config.paths, **reading)
-        data = source.data
+        with _waiting("Reading"):
+            data = source.data
         sizes = ", ".join(f"{n} ({s})" for n, s in zip(data.names, data.shapes, strict=True))
         print(f"Fitting {len(data):,} rows; views and their channels: {sizes}", file=sys.stderr)
         analysis = Analysis(fit.fit(data), source, settings, notes)

@@ -7,7 +7,6 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from nmca_lightning import __version__
@@ -18,7 +17,7 @@ from nmca_lightning.evidence import theory_conditions
 from nmca_lightning.plots import channel_label
 from nmca_lightning.report.verdict import verdict
 from nmca_lightning.rows import Rows
-from nmca_lightning.usage import column_correlations, loadings
+from nmca_lightning.usage import column_correlations
 from nmca_lightning.views import ViewSet, pair_views
 
 _TOP_CHANNELS = 3
@@ -72,14 +71,10 @@ class Analysis:
         self.rows = Rows(self.data, np.arange(len(self.data)) if paired is None else paired)
         self.components = fit.shared(self.data)
 
-    @cached_property
-    def loadings(self) -> list[pd.DataFrame]:
-        """Each view's (channels, K) correlations with the components."""
-        tables = loadings(self.fit.model_, self.rows)
-        return [table.iloc[:, : self.fit.n_components_] for table in tables]
-
     def _strongest(self, k: int) -> dict[str, list[str]]:
-        tops = [table.iloc[:, k].abs().nlargest(_TOP_CHANNELS).index for table in self.loadings]
+        tops = [
+            table.iloc[:, k].abs().nlargest(_TOP_CHANNELS).index for table in self.fit.loadings_
+        ]
         return {
             name: [*map(channel_label, top)]
             for name, top in zip(self.data.names, tops, strict=True)

@@ -17,8 +17,8 @@ _BLOCK_ROWS = 50_000
 def _write_loadings(analysis: Analysis, path: Path) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["view", "channel", *analysis.loadings[0].columns])
-        for view, table in zip(analysis.data.names, analysis.loadings, strict=True):
+        writer.writerow(["view", "channel", *analysis.fit.loadings_[0].columns])
+        for view, table in zip(analysis.data.names, analysis.fit.loadings_, strict=True):
             writer.writerows(
                 [*spreadsheet_text([view, channel_label(channel)]), *values]
                 for channel, values in zip(table.index, table.to_numpy().round(6), strict=True)

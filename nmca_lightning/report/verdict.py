@@ -46,6 +46,8 @@ def _headline(summary: dict[str, Any]) -> str:
     readable = all(re.fullmatch(r"[\w.-]{1,20}", name) for name in names)
     views = _joined(names) if readable else f"the {len(names)} views"
     passed = sum(p is not None and p < LEVEL for p in summary["p_values"])
+    if count and all(p is None for p in summary["p_values"]):
+        return f"Could not test what {views} share, as no rows could be held out."
     if not passed:
         return f"Found nothing that {views} share beyond chance."
     found = f"Found {passed} component{'s' * (passed > 1)} that {views} share"
@@ -56,6 +58,8 @@ def _evidence(summary: dict[str, Any]) -> Iterator[str]:
     count, evidence = summary["n_components"], summary["evidence"]
     # ISA renumbers the components, and the evidence is for the directions that it mixes.
     noun = "direction" if summary["isa"] else "component"
+    if not evidence["n_held_out"]:
+        return
     if count:
         own, linear = _series(summary["correlations"]), _series(evidence["linear"][:count])
         yield f"On held-out rows the views correlate at {own} (linear CCA: {linear})."
@@ -70,7 +74,7 @@ def _evidence(summary: dict[str, Any]) -> Iterator[str]:
     marks = evidence["marks"][:count]
     for mark in filter(None, dict.fromkeys(marks)):
         places = [k for k, own in enumerate(marks) if own == mark]
-        yield f"Caution for {_named(places, noun)}: {mark.rstrip('.')}."
+        yield f"Caution for {_named(places, noun)}: {mark.replace('component', noun)}."
     stability = enumerate(evidence["stability"] or [])
     if shaky := [k for k, value in stability if value is not None and value < _STABLE]:
         yield f"A refit on other rows does not closely reproduce {_named(shaky, noun)}."
@@ -93,10 +97,11 @@ def _meaning(summary: dict[str, Any]) -> Iterator[str]:
                 f"{name} correlates with {_named(close)} at {_series([values[k] for k in close])}: "
                 "that may be the eyes or the heart, and not the brain."
             )
-    if unmet := [condition["name"] for condition in summary["theory"] if not condition["holds"]]:
-        yield f"The sizes do not meet the conditions of the paper's {_joined(unmet)}."
+    for condition in summary["theory"]:
+        if not condition["holds"]:
+            yield f"The paper's {condition['name']} does not apply. {condition['sentence']}"
 
 
 def verdict(summary: dict[str, Any]) -> list[str]:
-    """The finding, then what supports it and what limits it, a sentence each."""
+    """The finding, then what supports it and what limits it, one point each."""
     return [_headline(summary), *_evidence(summary), *_meaning(summary)]
