@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.utilities import rank_zero_only
 
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.models.base import MultiviewModel
@@ -29,28 +30,38 @@ _STRAY_WARNINGS = (
 )
 
 
-def early_stopping(patience: int = PATIENCE) -> EarlyStopping:
+class SelfStopping(EarlyStopping):
     """Stops once ``patience`` epochs in a row have not raised the held-out correlation."""
-    return EarlyStopping(
-        "score", min_delta=3e-4, patience=patience, mode="max", check_on_train_epoch_end=True
-    )
+
+    def __init__(self, patience: int = PATIENCE) -> None:
+        super().__init__(
+            "score", min_delta=3e-4, patience=patience, mode="max", check_on_train_epoch_end=True
+        )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A run that was killed after its last epoch must not gain another when it resumes.
+        if 0 < self.wait_count >= self.patience:
+            trainer.should_stop = True
 
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Drop Lightning's tips, and its warnings about things that this package handles."""
-    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
-    levels = [logger.level for logger in loggers]
+    """Drop Lightning's tips, its warnings about things that this package handles, and the notices
+    that further processes would repeat."""
+    least = {"lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
+    if getattr(rank_zero_only, "rank", 0):
+        least["nmca_lightning"] = logging.ERROR
+    levels = {name: logging.getLogger(name).level for name in least}
     with warnings.catch_warnings():
         for message in _STRAY_WARNINGS:
             warnings.filterwarnings("ignore", message)
         try:
-            for logger in loggers:
-                logger.setLevel(logging.WARNING)
+            for name, level in least.items():
+                logging.getLogger(name).setLevel(level)
             yield
         finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+            for name, level in levels.items():
+                logging.getLogger(name).setLevel(level)
 
 
 def fit_quietly(
@@ -66,7 +77,7 @@ def fit_quietly(
         options = {
             "max_epochs": -1,
             **options,
-            "callbacks": [early_stopping(), *options.get("callbacks", [])],
+            "callbacks": [SelfStopping(), *options.get("callbacks", [])],
         }
     defaults: dict[str, Any] = {
         "accelerator": "cpu",

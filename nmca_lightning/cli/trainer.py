@@ -19,7 +19,7 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.models import MultiviewModel
 from nmca_lightning.models.catalog import saved_class
 from nmca_lightning.outputs import TableWriter
-from nmca_lightning.training import PATIENCE, early_stopping, quiet_lightning
+from nmca_lightning.training import PATIENCE, SelfStopping, quiet_lightning
 
 
 def _defaults(kind: type) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class MultiviewCLI(LightningCLI):
             )
         if self.subcommand == "fit":
             if settings.max_epochs is None and settings.max_steps == -1:
-                callbacks.append(early_stopping(config.patience))
+                callbacks.append(SelfStopping(config.patience))
                 options["max_epochs"] = -1
             if settings.enable_checkpointing is not False and not any(
                 isinstance(c, ModelCheckpoint) for c in callbacks

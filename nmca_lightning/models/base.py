@@ -191,6 +191,8 @@ class MultiviewModel(LightningModule):
         check_trainer(self.trainer)
         source = getattr(self.trainer, "datamodule", None)
         if stage == "fit":
+            # Lightning converts the weights only later, after the start would have been rounded.
+            self.trainer.precision_plugin.convert_module(self)
             shown = self.trainer.progress_bar_callback is not None and self.trainer.is_global_zero
             with Progress(f"Solving {type(self).__name__}", shown) as progress:
                 self.begin(rows_of(source, "train"), rows_of(source, "all"), progress)

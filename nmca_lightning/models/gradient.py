@@ -1,31 +1,24 @@
 """The base of models that are trained by gradient steps."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nmca_lightning.checkpoints import KEY, plain
-from nmca_lightning.distributed import gather_rows, own_rows, own_span, rank, world_size
+from nmca_lightning.checkpoints import KEY
+from nmca_lightning.distributed import own_span, rank, world_size
 from nmca_lightning.encoders import MLP
 from nmca_lightning.encoders.channelwise import apply_each
-from nmca_lightning.encoders.registry import (
-    build_encoder,
-    describe,
-    evaluating,
-    named_encoder,
-    per_view,
-)
 from nmca_lightning.errors import CollapseError, InputError
-from nmca_lightning.fitted import Affine, fit_standardizers
+from nmca_lightning.fitted import fit_standardizers
 from nmca_lightning.linalg import component_correlations
-from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel, ViewShapes
+from nmca_lightning.models.base import CALIBRATION_ROWS, ViewShapes
+from nmca_lightning.models.networks import NetworkModel
+from nmca_lightning.models.recipes import PLAIN, REGULARISED
 from nmca_lightning.models.snapshots import Average, Best
-from nmca_lightning.models.towers import InputNoise, Tower
+from nmca_lightning.models.towers import InputNoise
 from nmca_lightning.moments import ViewMoments, blank_missing, present
 from nmca_lightning.progress import Progress
 from nmca_lightning.rows import Batch, Rows, rows_of
@@ -34,21 +27,6 @@ from nmca_lightning.solvers.robust import robust_residuals
 
 # Rows that align the views, and rows that judge them, after each epoch.
 _JUDGING_ROWS = 10_000
-_IMAGE_BLOCK = 256
-
-
-@dataclass(frozen=True)
-class Recipe:
-    learning_rate: float
-    weight_decay: float
-    input_noise: float
-    averaging_steps: int
-    reconstruction_weight: float
-
-
-PLAIN = Recipe(1e-3, 0.0, 0.0, 1, 1e-3)
-# An MLP can memorise the pairing of a few thousand rows; noise, decay and averaging stop it.
-REGULARISED = Recipe(3e-3, 0.5, 0.6, 200, 0.02)
 
 
 class Encoded(NamedTuple):
@@ -60,17 +38,13 @@ class Encoded(NamedTuple):
     has: Tensor | None
 
 
-class GradientModel(MultiviewModel):
+class GradientModel(NetworkModel):
     """After each epoch the views are aligned and judged on the validation rows. The model that
     training leaves, and that every checkpoint predicts with, is the best so far.
 
     Settings left at None follow the encoders: MLPs are regularised, and others get plain Adam.
 
     Args:
-        encoder: A name or a module, for all views or in a list; ``"auto"`` lets the model choose.
-        hidden: Layer widths of the encoders given by name.
-        dropout: Dropout of the encoders given by name.
-        random_start: Start from random weights, not from a solved model.
         learning_rate: AdamW's; 3e-3 for MLPs, else 1e-3.
         weight_decay: AdamW's; 0.5 for MLPs, else 0.
         input_noise: Deviation of the noise added to standardised inputs; 0.6 for MLPs, else 0.
@@ -82,26 +56,14 @@ class GradientModel(MultiviewModel):
         self,
         view_shapes: ViewShapes,
         n_components: int | None = None,
-        encoder: nn.Module | str | list[nn.Module | str] = "auto",
-        hidden: list[int] | None = None,
-        dropout: float | None = None,
-        random_start: bool = False,
         learning_rate: float | None = None,
         weight_decay: float | None = None,
         input_noise: float | None = None,
         averaging_steps: int | None = None,
         keep_best: bool = True,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(view_shapes, n_components)
-        for name in (*vars(PLAIN), "dropout"):
-            value, limit = self.hparams.get(name), 1 if name == "dropout" else np.inf
-            if value is not None and not 0 <= value < limit:
-                raise InputError(f"{name} must be at least 0 and below {limit}, not {value}")
-        self.heads = nn.ModuleList(
-            Affine(self.n_components, self.n_components) for _ in self.widths
-        )
-        self.choices = per_view(encoder, len(self.widths))
-        self.build_towers(self.default_table_encoder())
+        super().__init__(view_shapes, n_components, **kwargs)
         self.seed = int(torch.randint(2**31, ()))
         self.best, self.average = Best(), Average([], 1)
         self._noises: list[InputNoise] = []
@@ -116,76 +78,14 @@ class GradientModel(MultiviewModel):
         else:
             super().__setattr__(name, value)
 
-    def default_table_encoder(self) -> str:
-        return "mlp"
-
-    def decoder_inputs(self, tower: Tower) -> int:
-        """How many columns a tower's decoder reads; 0 for no decoder."""
-        return 0
+    def build_towers(self, table_encoder: str) -> None:
+        super().build_towers(table_encoder)
+        recipe = REGULARISED if all(isinstance(t.encoder, MLP) for t in self.towers) else PLAIN
+        self.recipe = recipe.overridden(self.hparams)
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
         """Named terms. Their sum is minimised."""
         raise NotImplementedError
-
-    def build_towers(self, table_encoder: str) -> None:
-        options = {key: self.hparams[key] for key in ("hidden", "dropout") if self.hparams[key]}
-        built = []
-        for choice, shape, name in zip(
-            self.choices, self.view_shapes, self.record.names, strict=True
-        ):
-            automatic = table_encoder if len(shape) == 1 else "conv"
-            encoder, n_features = build_encoder(
-                automatic if choice == "auto" else choice, shape, options, name
-            )
-            if n_features < self.n_components:
-                raise InputError(
-                    f"The encoder of {name} gives {n_features} features, too few for "
-                    f"{self.n_components} components"
-                )
-            built.append((encoder, n_features, shape))
-        can_start = all(Tower.can_start(encoder, shape) for encoder, _, shape in built)
-        self.starts = can_start and not self.hparams["random_start"]
-        self.towers: Any = nn.ModuleList(
-            Tower(*parts, self.n_components, self.starts) for parts in built
-        )
-        for tower in cast(list[Tower], self.towers):
-            if n_inputs := self.decoder_inputs(tower):
-                tower.add_decoder(n_inputs)
-        self.towers.to(self.dtype)
-        recipe = REGULARISED if all(isinstance(t.encoder, MLP) for t in self.towers) else PLAIN
-        given = {key: self.hparams.get(key) for key in vars(recipe)}
-        self.recipe = Recipe(
-            **{k: getattr(recipe, k) if v is None else v for k, v in given.items()}
-        )
-
-    @property
-    def channelwise(self) -> bool:
-        return all(tower.channelwise for tower in self.towers)
-
-    @property
-    def linearizes(self) -> bool:
-        return self.channelwise or bool(self.curves)
-
-    def straighten(self, index: int, scaled: Tensor) -> Tensor:
-        if self.channelwise:
-            return self.towers[index].encoder(scaled.to(self.dtype))
-        return super().straighten(index, scaled)
-
-    def features(self, index: int, scaled: Tensor) -> Tensor:
-        blocks = scaled.to(self.dtype).split(_IMAGE_BLOCK if scaled.ndim > 2 else 2**12)
-        return torch.cat([self.towers[index](block) for block in blocks])
-
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        with torch.no_grad(), evaluating(self):
-            yield
-
-    def embed(self, rows: Rows) -> Tensor:
-        """(views, rows, K) B f of all ``rows`` on the CPU; each process encodes its share."""
-        empty = torch.zeros(0, len(self.widths), self.n_components, dtype=torch.float64)
-        with self.frozen():
-            blocks = [torch.stack(self.view_features(b.views), 1).cpu() for b in own_rows(rows)]
-        return gather_rows(torch.cat([empty, *blocks])).transpose(0, 1)
 
     # Before the first step
 
@@ -216,10 +116,6 @@ class GradientModel(MultiviewModel):
         ridges = [0.1] * len(self.widths) if self.recipe.input_noise else None
         return fit_linear(scaled, rows, self.n_components, ridges).directions
 
-    def start_towers(self, directions: Directions) -> None:
-        for index, tower in enumerate(self.towers):
-            tower.start_at(directions, index)
-
     def configure_optimizers(self) -> Any:
         return torch.optim.AdamW(
             self.towers.parameters(),
@@ -237,7 +133,8 @@ class GradientModel(MultiviewModel):
     def on_train_start(self) -> None:
         source: Any = getattr(self.trainer, "datamodule", None)
         self._batch_rows = min(source.batch_size, rows_of(source, "train").count)
-        self._noises = [noise.to(self.device) for noise in self._noises]
+        self._noises = [noise.to(self.device, self.dtype) for noise in self._noises]
+        self.seed = self.trainer.strategy.broadcast(self.seed)
         self.average = Average(self.towers.parameters(), self.recipe.averaging_steps)
         for value, saved in zip(self.average.values, self._resumed_average or [], strict=False):
             value.copy_(saved)
@@ -394,21 +291,6 @@ class GradientModel(MultiviewModel):
         self.average = Average([], 1)
 
     # Checkpoints
-
-    def arguments(self) -> dict[str, Any]:
-        return {**super().arguments(), "encoder": plain([describe(t.encoder) for t in self.towers])}
-
-    @classmethod
-    def restore_arguments(cls, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-        if "encoder" in given:
-            return {**saved, **given}
-        if own := [spec["class"] for spec in saved["encoder"] if spec["name"] is None]:
-            raise InputError(
-                f"This model has an encoder of your own ({own[0]}), and a checkpoint never chooses "
-                "what code runs. Pass it again: load(path, encoder=...) or --model.encoder"
-            )
-        encoders = [named_encoder(spec["name"], spec["options"]) for spec in saved["encoder"]]
-        return {**saved, "encoder": encoders, **given}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

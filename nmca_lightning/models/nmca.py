@@ -8,6 +8,8 @@ from lightning import Callback
 from torch import Tensor, nn
 
 from nmca_lightning.callbacks.procrustes import ProcrustesUpdate, solve_procrustes
+from nmca_lightning.distributed import gather_rows
+from nmca_lightning.encoders import MLP
 from nmca_lightning.fitted import ChannelCurves
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.classical import KCCA
@@ -22,6 +24,11 @@ from nmca_lightning.solvers.linear import Directions, pilot_rows
 # By how much a kernel must beat the splines' held-out correlation to show that channels mix.
 _KERNEL_MARGIN = 0.02
 _KERNEL_RIDGE = 1.0
+
+
+def _ends_in_components(tower: Tower) -> bool:
+    """Whether g reads B f: undoing an MLP's wide hidden layer would constrain nothing."""
+    return isinstance(tower.encoder, MLP)
 
 
 class NMCA(GradientModel):
@@ -59,7 +66,9 @@ class NMCA(GradientModel):
         return "mlp" if mixes else "channelwise"
 
     def decoder_inputs(self, tower: Tower) -> int:
-        return 0 if self.hparams["reconstruction_weight"] == 0 else tower.n_features
+        if self.hparams["reconstruction_weight"] == 0:
+            return 0
+        return self.n_components if _ends_in_components(tower) else tower.n_features
 
     def own_callbacks(self) -> Iterable[Callback]:
         update = ProcrustesUpdate(self.hparams["procrustes_every"], self.hparams["zero_mean"])
@@ -105,12 +114,16 @@ class NMCA(GradientModel):
         """(rows, K) the sum over views of B f, which equation 19 turns into U."""
         if self._kernel_start is not None and self.global_step == 0:
             return self._kernel_start[0]
-        return self.embed(rows).nanmean(dim=0) * len(self.widths)
+        return gather_rows(self.embed_share(rows).nanmean(dim=1)) * len(self.widths)
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
         assert self.target is not None
         target = self.target.index_select(0, batch.rows)
+        codes = [
+            view.embedding if _ends_in_components(tower) else view.features
+            for view, tower in zip(views, self.towers, strict=True)
+        ]
         return {
             "matching": self.mean_square([view.embedding - target for view in views], views),
-            **self.reconstruction([view.features for view in views], views),
+            **self.reconstruction(codes, views),
         }

@@ -43,8 +43,10 @@ class Tower(nn.Module):
     def forward(self, scaled: Tensor, features: Tensor | None = None) -> Tensor:
         """(rows, K) B f; ``features`` is f, if the caller has it already."""
         features = self.encoder(scaled) if features is None else features
-        embedding = self.project(features)
-        return embedding if self.skip is None else embedding + self.skip(scaled)
+        # B cancels interference far stronger than the components, which 16 bits cannot do.
+        with torch.autocast(scaled.device.type, enabled=False):
+            embedding = self.project(features.to(scaled.dtype))
+            return embedding if self.skip is None else embedding + self.skip(scaled)
 
     @torch.no_grad()
     def start_at(self, directions: Directions, index: int) -> None:
@@ -67,10 +69,10 @@ class InputNoise(nn.Module):
         sample = sample.flatten(1)
         _, strengths, axes = torch.linalg.svd(sample - sample.mean(dim=0), full_matrices=False)
         variances = strengths * sample.shape[1] / strengths.sum()
-        self.register_buffer("mixing", (variances.sqrt()[:, None] * axes)[:_NOISE_RANK].float())
+        self.register_buffer("mixing", (variances.sqrt()[:, None] * axes)[:_NOISE_RANK])
         self.white = float(variances[_NOISE_RANK:].sum() / sample.shape[1]) ** 0.5
 
     def forward(self, n_rows: int) -> Tensor:
         """(rows, channels)."""
-        noise = torch.randn(n_rows, len(self.mixing), device=self.mixing.device) @ self.mixing
+        noise = self.mixing.new_empty(n_rows, len(self.mixing)).normal_() @ self.mixing
         return noise.add_(torch.randn_like(noise), alpha=self.white) if self.white else noise

@@ -1,0 +1,142 @@
+"""The base of models that have a network for each view."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from nmca_lightning.checkpoints import plain
+from nmca_lightning.distributed import gather_rows, own_rows
+from nmca_lightning.encoders.registry import (
+    build_encoder,
+    describe,
+    evaluating,
+    named_encoder,
+    per_view,
+)
+from nmca_lightning.errors import InputError
+from nmca_lightning.fitted import Affine
+from nmca_lightning.models.base import MultiviewModel, ViewShapes
+from nmca_lightning.models.towers import Tower
+from nmca_lightning.rows import Rows
+from nmca_lightning.solvers.linear import Directions
+
+_IMAGE_BLOCK = 256
+
+
+class NetworkModel(MultiviewModel):
+    """Builds, runs and saves one ``Tower`` a view.
+
+    Args:
+        encoder: A name or a module, for all views or in a list; ``"auto"`` lets the model choose.
+        hidden: Layer widths of the encoders given by name.
+        dropout: Dropout of the encoders given by name.
+        random_start: Start from random weights, not from a solved model.
+    """
+
+    def __init__(
+        self,
+        view_shapes: ViewShapes,
+        n_components: int | None = None,
+        encoder: nn.Module | str | list[nn.Module | str] = "auto",
+        hidden: list[int] | None = None,
+        dropout: float | None = None,
+        random_start: bool = False,
+    ) -> None:
+        super().__init__(view_shapes, n_components)
+        if dropout is not None and not 0 <= dropout < 1:
+            raise InputError(f"dropout must be at least 0 and below 1, not {dropout}")
+        self.heads = nn.ModuleList(
+            Affine(self.n_components, self.n_components) for _ in self.widths
+        )
+        self.choices = per_view(encoder, len(self.widths))
+        self.build_towers(self.default_table_encoder())
+
+    def default_table_encoder(self) -> str:
+        return "mlp"
+
+    def decoder_inputs(self, tower: Tower) -> int:
+        """How many columns a tower's decoder reads; 0 for no decoder."""
+        return 0
+
+    def build_towers(self, table_encoder: str) -> None:
+        options = {key: self.hparams[key] for key in ("hidden", "dropout") if self.hparams[key]}
+        built = []
+        for choice, shape, name in zip(
+            self.choices, self.view_shapes, self.record.names, strict=True
+        ):
+            automatic = table_encoder if len(shape) == 1 else "conv"
+            encoder, n_features = build_encoder(
+                automatic if choice == "auto" else choice, shape, options, name
+            )
+            if n_features < self.n_components:
+                raise InputError(
+                    f"The encoder of {name} gives {n_features} features, too few for "
+                    f"{self.n_components} components"
+                )
+            built.append((encoder, n_features, shape))
+        can_start = all(Tower.can_start(encoder, shape) for encoder, _, shape in built)
+        self.starts = can_start and not self.hparams["random_start"]
+        self.towers: Any = nn.ModuleList(
+            Tower(*parts, self.n_components, self.starts) for parts in built
+        )
+        for tower in cast(list[Tower], self.towers):
+            if n_inputs := self.decoder_inputs(tower):
+                tower.add_decoder(n_inputs)
+        self.towers.to(self.dtype)
+
+    @property
+    def channelwise(self) -> bool:
+        return all(tower.channelwise for tower in self.towers)
+
+    @property
+    def linearizes(self) -> bool:
+        return self.channelwise or bool(self.curves)
+
+    def straighten(self, index: int, scaled: Tensor) -> Tensor:
+        if self.channelwise:
+            return self.towers[index].encoder(scaled.to(self.dtype))
+        return super().straighten(index, scaled)
+
+    def features(self, index: int, scaled: Tensor) -> Tensor:
+        blocks = scaled.to(self.dtype).split(_IMAGE_BLOCK if scaled.ndim > 2 else 2**12)
+        # The heads were solved at full precision, whatever that of the training steps.
+        with torch.autocast(scaled.device.type, enabled=False):
+            return torch.cat([self.towers[index](block) for block in blocks])
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        with torch.no_grad(), evaluating(self):
+            yield
+
+    def embed_share(self, rows: Rows) -> Tensor:
+        """(rows, views, K) B f of this process's share of ``rows``, on the CPU."""
+        empty = torch.zeros(0, len(self.widths), self.n_components, dtype=torch.float64)
+        with self.frozen():
+            blocks = [torch.stack(self.view_features(b.views), 1).cpu() for b in own_rows(rows)]
+        return torch.cat([empty, *blocks])
+
+    def embed(self, rows: Rows) -> Tensor:
+        """(views, rows, K) B f of all ``rows``, in every process."""
+        return gather_rows(self.embed_share(rows)).transpose(0, 1)
+
+    def start_towers(self, directions: Directions) -> None:
+        for index, tower in enumerate(self.towers):
+            tower.start_at(directions, index)
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "encoder": plain([describe(t.encoder) for t in self.towers])}
+
+    @classmethod
+    def restore_arguments(cls, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        if "encoder" in given:
+            return {**saved, **given}
+        if own := [spec["class"] for spec in saved["encoder"] if spec["name"] is None]:
+            raise InputError(
+                f"This model has an encoder of your own ({own[0]}), and a checkpoint never chooses "
+                "what code runs. Pass it again: load(path, encoder=...) or --model.encoder"
+            )
+        encoders = [named_encoder(spec["name"], spec["options"]) for spec in saved["encoder"]]
+        return {**saved, "encoder": encoders, **given}

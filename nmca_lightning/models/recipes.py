@@ -1,0 +1,30 @@
+"""The training settings that a model takes unless the user gives others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any, Self
+
+from nmca_lightning.errors import InputError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    learning_rate: float
+    weight_decay: float
+    input_noise: float
+    averaging_steps: int
+    reconstruction_weight: float
+
+    def overridden(self, given: Mapping[str, Any]) -> Self:
+        """With each setting that is not None in ``given``."""
+        changes = {name: given[name] for name in vars(self) if given.get(name) is not None}
+        for name, value in changes.items():
+            if not 0 <= value < inf:
+                raise InputError(f"{name} must be at least 0 and finite, not {value}")
+        return replace(self, **changes)
+
+
+PLAIN = Recipe(1e-3, 0.0, 0.0, 1, 1e-3)
+# An MLP can memorise the pairing of a few thousand rows; noise, decay and averaging stop it.
+REGULARISED = Recipe(3e-3, 0.5, 0.6, 200, 0.02)
