@@ -1,6 +1,8 @@
 """Arrays to figures, for TensorBoard, the report and your own scripts."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,14 @@ def literal(text: object, limit: int = 28) -> str:
     text = " ".join(str(text).split())
     text = text if len(text) <= limit else f"{text[: limit - 1]}…"
     return text.replace("$", r"\$").replace("_", "\u200b_", text.startswith("_"))
+
+
+@contextmanager
+def quiet_fonts() -> Iterator[None]:
+    """For rendering: a name in a script that the font lacks becomes boxes, without a warning."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+        yield
 
 
 def channel_label(name: object) -> str:

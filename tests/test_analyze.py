@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nmca_lightning import SharedComponents, load
+from nmca_lightning import SharedComponents, load, read_views
 from nmca_lightning.cli.main import main
 from nmca_lightning.report import FILES
 
@@ -55,6 +55,17 @@ def test_from_files_to_results_that_predict_repeats(nmca, source, capsys):
     )
     again = pd.read_csv("p.csv", index_col="id")
     np.testing.assert_allclose(again["shared_1"], table["shared_1"], atol=1e-5)
+
+
+def test_a_bar_in_the_ids_of_labels_is_no_separator():
+    ids = pd.Index([f"gi|s{n}" for n in range(20)], name="id")
+    for name, values in zip("ab", np.random.default_rng(0).normal(size=(2, 20, 2)), strict=True):
+        pd.DataFrame(values, ids, ["x", "y"]).to_csv(f"{name}.csv")
+    pd.DataFrame({"diet": ["fish", "sun"] * 10}, ids)[::-1].to_csv("diet.csv")
+    assert list(read_views(["a.csv", "b.csv"], labels="diet.csv").data.labels[:2]) == [
+        "fish",
+        "sun",
+    ]
 
 
 def test_unrelated_files_give_nothing(nmca, capsys):

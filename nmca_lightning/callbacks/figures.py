@@ -64,5 +64,6 @@ class Figures(Callback):
             figures = model_figures(model, rows.sample(1000), model.record.groups)
         for board in boards:
             for name, figure in figures.items():
-                board.experiment.add_figure(name, figure, trainer.global_step, close=False)
+                with plots.quiet_fonts():
+                    board.experiment.add_figure(name, figure, trainer.global_step, close=False)
         self._drawn_at = time.monotonic()

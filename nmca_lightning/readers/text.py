@@ -51,10 +51,12 @@ def _separator(lines: list[str]) -> str:
     if marks in (["\t"], [","]) and not any("\t" in line.strip() for line in sample):
         marks += [" "] * any(" " in line.strip() for line in sample)
 
-    def n_numbers(mark: str) -> int:
-        return sum(is_number(cell) for line in sample for cell in _cells(line, mark))
+    def merit(mark: str) -> tuple[int, bool]:
+        n_numbers = sum(is_number(cell) for line in sample for cell in _cells(line, mark))
+        # A table of labels has no numbers to decide by, and its ids may hold bars or semicolons.
+        return n_numbers, mark != " " and mark in lines[0]
 
-    return max(marks, key=n_numbers) if len(marks) > 1 else marks[0]
+    return max(marks, key=merit) if len(marks) > 1 else marks[0]
 
 
 def _check_complete(lines: Iterable[str], start: int, separator: str, width: int, at: str) -> None:

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from nmca_lightning.evidence import LEVEL
-from nmca_lightning.plots import MAX_COMPONENTS
+from nmca_lightning.plots import MAX_COMPONENTS, quiet_fonts
 from nmca_lightning.report.analysis import Analysis
 from nmca_lightning.report.figures import report_figures
 from nmca_lightning.report.verdict import correlation_text, p_text
@@ -22,9 +21,7 @@ _DRAWN_DPI, _SHOWN_DPI = 144, 96
 
 def _image(figure: Figure) -> dict[str, Any]:
     file = io.BytesIO()
-    with warnings.catch_warnings():
-        # The font lacks some scripts. The tables give those names as text.
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+    with quiet_fonts():
         figure.savefig(file, format="png", dpi=_DRAWN_DPI)
     width, height = (round(side * _SHOWN_DPI) for side in figure.get_size_inches())
     return {"data": base64.b64encode(file.getvalue()).decode(), "width": width, "height": height}
