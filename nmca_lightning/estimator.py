@@ -19,6 +19,7 @@ from nmca_lightning.metrics import ComponentCorrelation
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.models.catalog import model_class
 from nmca_lightning.rows import Rows
+from nmca_lightning.usage import ViewPredictor, loadings
 from nmca_lightning.views import PairedViews, ViewSet, align_views, pair_views
 
 Views = Sequence[Any] | ViewSet
@@ -49,20 +50,33 @@ def _unmix(model: MultiviewModel, rows: Rows, isa: ISA) -> ISA:
 class SharedComponents(BaseEstimator):
     """Finds the components that two or more views share.
 
-    Views are a list of (rows, channels) arrays or data frames, in their own units.
+    Views are a list of (rows, channels) arrays or data frames in their own units, what
+    ``read_views`` returns, or a ``ViewSet``.
 
     Args:
-        n_components: K; by default half the narrowest view's width, and at most 10.
+        n_components: K, or ``"auto"`` for as many as hold on held-out rows, which may be none.
+            By default half the narrowest view's width, and at most 10.
         model: "spline", "nmca", "dcca", "dccae", "dgcca", "cca", "kcca" or "pca".
         random_state: Fixes a trained model's validation rows, weights and batches. Solved models
             use no randomness.
         model_options: Further arguments of the model's class, such as ``{"encoder": "mlp"}``.
         trainer_options: Arguments of a trained model's Trainer, such as ``{"max_steps": 500}``.
+        isa: True, or an ``ISA`` with its settings, unmixes the components into independent groups.
+        assess: Test the components on held-out rows. That takes extra fits or, above 20,000 rows,
+            up to 15,000 rows that the model does without. ``"auto"`` always does.
+        progress: Show the progress of work that takes over two seconds.
+        predictor: Fit what ``predict_view`` needs. It takes seconds on thousands of channels.
 
     Attributes:
-        model_: The fitted LightningModule.
+        model_: The fitted LightningModule. If K is 0, it has one component all the same.
         n_components_: K.
-        correlations_: (K,) on held-out rows. They chose the model's settings but did not fit it.
+        correlations_, p_values_: (K,) from rows that played no part in the fit they judge. They
+            describe the directions in falling order of correlation, so those before ISA;
+            ``evidence_.unmixed`` has the correlations after it. Without ``assess`` the p-values
+            are NaN, and the correlations come from rows that chose the model's settings.
+        evidence_: An ``Evidence`` with intervals, cautions and more; None without ``assess``.
+        isa_, groups_: The fitted ISA and its lists of component numbers, or None.
+        loadings_: For each view, a (channels, K) frame of correlations with the components.
         n_features_in_: Each view's width.
         feature_names_in_: Each view's column names; set if every view had them.
     """
@@ -77,6 +91,7 @@ class SharedComponents(BaseEstimator):
         isa: bool | ISA = False,
         assess: bool = True,
         progress: bool = False,
+        predictor: bool = True,
     ) -> None:
         self.n_components = n_components
         self.model = model
@@ -86,6 +101,7 @@ class SharedComponents(BaseEstimator):
         self.isa = isa
         self.assess = assess
         self.progress = progress
+        self.predictor = predictor
 
     def _fitter(self) -> Fitter:
         options = self.model_options or {}, self.trainer_options or {}
@@ -125,6 +141,8 @@ class SharedComponents(BaseEstimator):
         else:
             self.correlations_ = evidence.correlations[:count]
             self.p_values_ = evidence.p_values[:count]
+        self.loadings_ = [table.iloc[:, :count] for table in loadings(model, rows)]
+        self._predictor = ViewPredictor(model, rows) if self.predictor else None
         self.n_features_in_ = model.widths
         if hasattr(self, "feature_names_in_"):
             delattr(self, "feature_names_in_")
@@ -165,9 +183,17 @@ class SharedComponents(BaseEstimator):
         """Each view with its distortion removed, up to each channel's scale and offset."""
         return self._apply(lambda block: self.model_.linearize(block), views)
 
+    def predict_view(self, views: Views, target: int | str) -> np.ndarray:
+        """(rows, *shape) the view ``target``, by number or name, from the others and in its own
+        units. Its own entry in ``views`` may be None."""
+        check_is_fitted(self)
+        if self._predictor is None:
+            raise InputError("predict_view needs a fit with predictor=True")
+        return np.concatenate([self._predictor.predict(b, target) for b in self._blocks(views)])
+
     @torch.no_grad()
     def score(self, views: Views, y: Any = None) -> float:
-        """The correlation between views, averaged over components and pairs of views."""
+        """The correlation between views, averaged over components and pairs; 0 if K is 0."""
         metric = ComponentCorrelation(sync_on_compute=False)
         for block in self._blocks(views):
             components = [own for own in self.model_(block) if own is not None]

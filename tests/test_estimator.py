@@ -9,22 +9,28 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import pearsonr, zscore
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
-from nmca_lightning import SharedComponents
+from nmca_lightning import ISA, SharedComponents, load, read_views
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.catalog import MODELS
+from nmca_lightning.streams import Stream
+from nmca_lightning.views import pair_views
 
 TRAINED = ("nmca", "dcca", "dccae", "dgcca")
 
 
-def small(name, n_components=2):
+def small(name, n_components=2, assess=False):
+    options = {"n_landmarks": 40} if name == "kcca" else None
     if name in TRAINED:
-        return SharedComponents(n_components, name, 0, {"hidden": [8]}, {"max_steps": 4})
-    return SharedComponents(n_components, name, 0, {"n_landmarks": 40} if name == "kcca" else None)
+        return SharedComponents(
+            n_components, name, 0, {"hidden": [8]}, {"max_steps": 4}, assess=assess
+        )
+    return SharedComponents(n_components, name, 0, options, assess=assess)
 
 
 def make_views(n_rows=200):
@@ -61,15 +67,18 @@ def test_each_component_rises_with_the_channel_that_follows_it_best(fitted, view
     assert (covariances.max(axis=0) > -covariances.min(axis=0)).all()
 
 
-def test_a_clone_refits_identically_and_leaves_no_trace(fitted, views, capfd, caplog):
-    twin, state = clone(fitted), torch.get_rng_state()
+def test_an_assessed_clone_refits_identically_and_leaves_no_trace(fitted, views, capfd, caplog):
+    twin, state = clone(fitted).set_params(assess=True), torch.get_rng_state()
     with pytest.raises(NotFittedError):
         twin.transform(views)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         found = twin.fit_transform(views)
     assert_array_equal(found, fitted.transform(views))
-    assert twin.get_params() == small(fitted.model).get_params()
+    assert twin.get_params() == small(fitted.model, assess=True).get_params()
+    assert_allclose(twin.correlations_, fitted.correlations_, atol=0.15)
+    assert (twin.p_values_ < 0.01).all() and np.isnan(fitted.p_values_).all()
+    assert views[0][:3].tobytes() not in pickle.dumps(twin)
     assert_array_equal(np.hstack(views), np.hstack(make_views()))
     assert torch.equal(torch.get_rng_state(), state)
     assert (*capfd.readouterr(), caplog.text) == ("", "", "")
@@ -138,7 +147,7 @@ def test_a_constant_channel_is_ignored(fitted, views):
 )
 def test_bad_input_gives_one_clear_error(name, damage, message, views):
     with pytest.raises(InputError, match=message):
-        small(name).fit(damage(*views[:2]))
+        small(name, assess=True).fit(damage(*views[:2]))
 
 
 def test_misuse_after_fitting_is_explained(views):
@@ -186,3 +195,113 @@ def test_data_frames_bring_their_column_names(views):
 def test_the_seed_matters_to_a_trained_model(views):
     first, second = (small("dcca").set_params(random_state=s).fit(views) for s in (1, 2))
     assert not np.array_equal(first.shared(views), second.shared(views))
+
+
+@pytest.mark.parametrize("name", ["spline", "cca", "pca", "dcca"])
+def test_auto_gives_the_model_of_the_number_that_it_finds(name):
+    views = make_views(600)
+    found = small(name, "auto").fit(views)
+    assert found.n_components_ == 2
+    assert_array_equal(found.shared(views), small(name).fit(views).shared(views))
+
+
+def test_no_component_is_a_legal_answer():
+    views = list(np.random.default_rng(0).normal(size=(2, 100, 4)))
+    fit = SharedComponents("auto", isa=True).fit(views)
+    assert (fit.n_components_, fit.model_.n_components, fit.isa_) == (0, 1, None)
+    assert [own.shape for own in (*fit.transform(views), fit.shared(views))] == [(100, 0)] * 3
+    assert fit.correlations_.shape == fit.p_values_.shape == (0,)
+    assert fit.evidence_.p_values.shape == (1,)
+    assert fit.loadings_[0].shape == (4, 0)
+    assert fit.score(views) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n_components": "many"}, "whole number or 'auto'"),
+        ({"n_components": 0}, "positive whole number"),
+        ({"isa": "yes"}, "isa must be"),
+        ({"isa": ISA(sizes=[2, 2])}, "add up to 4"),
+        ({"isa": ISA(n_components=1)}, "must keep all 2"),
+    ],
+)
+def test_bad_settings_are_explained(options, message, views):
+    with pytest.raises(InputError, match=message):
+        small("cca").set_params(**options).fit(views)
+
+
+def test_files_keep_their_names_and_groups(views):
+    for name, view in zip(("left", "right"), views, strict=False):
+        pd.DataFrame(view).add_prefix(name).to_csv(f"{name}.csv", index=False)
+    read = read_views(["left.csv", "right.csv"], groups=np.arange(200) // 4)
+    for given in (read, read.data):
+        fit = small("cca", assess=True).fit(given)
+        assert fit.model_.record.names == ["left", "right"]
+        assert fit.loadings_[1].index[0] == "right0"
+        assert "group" in fit.evidence_.scheme
+        assert fit.shared(given).shape == (200, 2)
+
+
+class Counted(Stream):
+    def __init__(self, values):
+        self.values, self.shape, self.dtype, self.most = values, values.shape, values.dtype, 0
+
+    def __getitem__(self, rows):
+        self.most = max(self.most, len(rows))
+        return self.values[rows]
+
+
+def test_many_rows_are_streamed_and_a_bounded_set_is_left_out():
+    views = make_views(90_000)[:2]
+    data = pair_views([Counted(view) for view in views])
+    data.views[0].most = 0
+    fit = small("cca", assess=True).fit(data)
+    assert data.views[0].most <= 20_000
+    assert (fit.evidence_.n_held_out, fit.evidence_.stability) == (10_000, None)
+    assert fit.correlations_.mean() == pytest.approx(fit.score(views), abs=0.01)
+
+
+def test_huge_groups_are_not_lost_to_the_final_model():
+    views, groups = make_views(24_000)[:2], np.arange(24_000) // 8000
+    assessed, plain = (small("cca", assess=a).fit(views, groups=groups) for a in (True, False))
+    assert_array_equal(assessed.shared(views), plain.shared(views))
+
+
+def test_an_extra_fit_leaves_the_users_modules_and_folders_alone(views):
+    def fit(folder, assess):
+        torch.manual_seed(0)
+        encoders = [torch.nn.Linear(view.shape[1], 3) for view in views]
+        saving = {"callbacks": [ModelCheckpoint(folder)], "enable_checkpointing": True}
+        options = {"encoder": encoders}, {"max_steps": 4, **saving}
+        return SharedComponents(2, "dcca", 0, *options, assess=assess).fit(views)
+
+    assert_array_equal(fit("assessed", True).shared(views), fit("plain", False).shared(views))
+    assert len(list(Path("assessed").iterdir())) == len(list(Path("plain").iterdir()))
+
+
+def test_isa_unmixes_the_components_and_is_saved_with_the_model():
+    rng = np.random.default_rng(0)
+    angle, line = rng.uniform(0, 2 * np.pi, 3000), rng.uniform(-1.2, 1.2, 3000)
+    sources = np.column_stack([np.cos(angle), np.sin(angle), line])
+    views = [sources @ rng.normal(size=(3, 6)) + rng.normal(0, 0.2, (3000, 6)) for _ in range(2)]
+    train, fresh = [view[:2000] for view in views], [view[2000:] for view in views]
+    fit = SharedComponents(3, "cca", isa=ISA(sizes=[2, 1], random_state=0)).fit(train)
+    found = fit.shared(fresh)
+    assert fit.groups_ == fit.isa_.groups_ == [[0, 1], [2]]
+    assert abs(pearsonr(found[:, 2], line[2000:]).statistic) > 0.98
+    expected = pearsonr(*fit.transform(fresh)).statistic
+    assert_allclose(fit.evidence_.unmixed, expected, atol=0.01)
+    assert_array_equal(fit.correlations_, SharedComponents(3, "cca").fit(train).correlations_)
+    fit.model_.save("model.ckpt")
+    loaded = load("model.ckpt")
+    assert loaded.record.groups == fit.groups_
+    assert_allclose(loaded.shared(fresh), found)
+
+
+def test_one_view_is_predicted_from_the_others(views):
+    fit = small("cca").fit(views)
+    predicted = fit.predict_view([views[0], views[1], None], "view2")
+    assert (predicted - views[2]).std() < 0.6
+    with pytest.raises(InputError, match="predictor=True"):
+        fit.set_params(predictor=False).fit(views).predict_view(views, 2)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nmca_lightning.errors import CollapseError
+from nmca_lightning.linalg import RANK_CUTOFF
 from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel
 from nmca_lightning.models.classical import PCA
 from nmca_lightning.models.closed_form import ClosedFormModel
@@ -26,10 +27,13 @@ class _Leftover:
     def __init__(self, model: MultiviewModel, rows: Rows) -> None:
         self.model = model
         views = rows.sample(CALIBRATION_ROWS).take().views
-        self.patterns = []
+        self.patterns, self.is_empty = [], False
         for own, features in zip(model.aligned(views), model.view_features(views), strict=True):
             own, features = [(x - x.nanmean(dim=0)).nan_to_num() for x in (own, features)]
             self.patterns.append(torch.linalg.pinv(own) @ features)
+            # Where the components are all that a view has, only rounding error is left.
+            left = features - own @ self.patterns[-1]
+            self.is_empty |= bool(left.square().sum() <= RANK_CUTOFF * features.square().sum())
 
     def __call__(self, views: Sequence[Tensor]) -> list[Tensor]:
         parts = zip(self.model.view_features(views), self.model.heads, self.patterns, strict=True)
@@ -50,7 +54,7 @@ class Candidates:
         count = min(total, *model.widths) - model.n_components
         if count > 0 and can_extend(type(model)):
             leftover = _Leftover(model, rows)
-            while count > 0:
+            while count > 0 and not leftover.is_empty:
                 try:
                     return cls(model, (leftover, fit_linear(leftover, rows, count).directions))
                 except CollapseError:

@@ -1,6 +1,6 @@
 """Which rows are held out to judge a fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from nmca_lightning.splits import codes
 # Up to this many rows, the final model is fitted to all of them.
 MANY_ROWS = 20_000
 _HELD_SHARE, _LARGE_HELD_SHARE, _MOST_HELD = 0.3, 0.15, 10_000
+# Rows left unused beside a held-out stretch of time.
 _GAP_SHARE, _LONGEST_GAP = 0.05, 1000
 # Fewer held-out groups than this cannot serve as the units of a test.
 _ENOUGH_GROUPS = 10
@@ -33,9 +34,17 @@ class Plan:
     groups: np.ndarray | None
     scheme: str
 
+    def bounded(self) -> "Plan":
+        """With no more training rows than an extra fit should take."""
+        if all(train.count <= MANY_ROWS for train, _ in self.folds):
+            return self
+        folds = [(train.sample(MANY_ROWS), held) for train, held in self.folds]
+        scheme = f"{self.scheme[:-1]}; they judged a fit to {MANY_ROWS:,} of the others."
+        return replace(self, folds=folds, scheme=scheme)
+
 
 def _fold_count(n_rows: int, n_units: int, serial: bool) -> int:
-    if n_rows <= 250:
+    if n_rows <= 150:
         return min(10 if n_rows <= 60 else 5, n_units)
     few_groups = n_units < _ENOUGH_GROUPS / _HELD_SHARE and not serial
     return min(3, n_units) if n_rows <= 500 or few_groups else 1
@@ -72,18 +81,18 @@ def plan_folds(rows: Rows, serial: bool, cross_validate: bool = False) -> Plan:
         held = [np.flatnonzero(places > np.abs(after - share * n_rows).argmin())]
 
     gap = min(_LONGEST_GAP, int(_GAP_SHARE * n_rows)) if serial else 0
-    folds = []
-    for own in held:
+    # One group can be far more rows than a test needs.
+    tested, folds = [own[:MANY_ROWS] for own in held], []
+    for own, part in zip(held, tested, strict=True):
         trains = np.ones(n_rows, bool)
         trains[own] = trains[max(0, own[0] - gap) : own[0]] = False
         trains[own[-1] : own[-1] + gap + 1] = False
-        tested = rows.index[own[: 2 * _MOST_HELD]]
-        folds.append((Rows(rows.data, rows.index[trains]), Rows(rows.data, tested)))
+        folds.append((Rows(rows.data, rows.index[trains]), Rows(rows.data, rows.index[part])))
 
-    strata = np.concatenate([np.full(own.count, n * serial) for n, (_, own) in enumerate(folds)])
+    strata = np.concatenate([np.full(len(own), fold * serial) for fold, own in enumerate(tested)])
     scheme = _scheme(held, n_rows, serial, groups is not None)
     if groups is not None:
-        groups = codes(np.concatenate([groups[own[: 2 * _MOST_HELD]] for own in held]))
+        groups = codes(groups[np.concatenate(tested)])
         if groups.max() + 1 < _ENOUGH_GROUPS:
             scheme = f"{scheme[:-1]}; with so few groups, correlations are taken within them."
             strata, groups = groups, None

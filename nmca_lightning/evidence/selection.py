@@ -17,6 +17,9 @@ from nmca_lightning.rows import Rows
 _LOOK_AHEAD = 4
 # Up to this many channels in all, a spline fit is cheap enough to repeat.
 _NARROW, _MOST_REFITS = 48, 2
+_SEARCH_ROWS = 4000
+# More components than this slow a wide spline fit greatly and hardly change its curves.
+_MOST_BENDING = 10
 
 
 def _most_components(rows: Rows) -> int:
@@ -43,24 +46,31 @@ def count_shared(models: Sequence[MultiviewModel], plan: Plan) -> tuple[int, lis
         total *= 3
 
 
-def propose(fitter: Fitter, rows: Rows, serial: bool) -> MultiviewModel:
-    """A model of ``rows`` with as many components as these rows alone suggest.
+def _leap(fitter: Fitter, rows: Rows, serial: bool) -> MultiviewModel:
+    """One spline component usually straightens the channels well enough to show all the others,
+    so the search leaps to their number instead of refitting for each."""
+    plan, model = plan_folds(rows, serial), fitter(rows, 1)
+    for _ in range(_MOST_REFITS):
+        if (count := count_shared([model], plan)[0]) <= model.n_components:
+            break
+        model = fitter(rows, count)
+    return model
 
-    One spline component usually straightens the channels well enough to show all the others, so
-    the search leaps to their number instead of refitting for each.
-    """
+
+def propose(fitter: Fitter, rows: Rows, serial: bool) -> MultiviewModel:
+    """A model of ``rows`` with as many components as these rows alone suggest."""
     if rows.count < 3 * MIN_ROWS:
         return fitter.spare()(rows, 1)
+    is_spline = fitter.kind is SplineNMCA
+    if is_spline and rows.row_values <= _NARROW:
+        pilot = rows.sample(_SEARCH_ROWS)
+        model = _leap(fitter, pilot, serial)
+        return model if pilot is rows else fitter(rows, model.n_components)
     plan = plan_folds(rows, serial)
-    if fitter.kind is SplineNMCA and rows.row_values <= _NARROW:
-        model = fitter(rows, 1)
-        for _ in range(_MOST_REFITS):
-            if (count := count_shared([model], plan)[0]) <= model.n_components:
-                break
-            model = fitter(rows, count)
-        return model
     count, (linear,) = count_shared([Fitter(CCA)(plan.folds[0][0], 1)], plan)
-    if not can_extend(fitter.kind):
+    if is_spline:
+        count = min(count, _MOST_BENDING)
+    elif not can_extend(fitter.kind):
         # Only its own components can be tested, and it may find more than straight lines do.
         count = min(count + max(3, count // 2), linear.count)
     return fitter.spare()(rows, max(1, count))

@@ -10,10 +10,7 @@ from nmca_lightning.evidence.plan import Plan
 from nmca_lightning.evidence.result import LEVEL
 from nmca_lightning.splits import means_by, sums_by
 
-# Each fold trains the others' models, so a chance agreement between two folds counts twice, and one
-# among three more often still. Simulated nulls of ridge CCA need a little over 2.
-_POOLED_VARIANCE = 2.5
-_FEWEST_BLOCKS = 10
+_FEWEST_BLOCKS, _ROWS_ALONE = 10, 50
 _NEARLY_ONE = 1 - 1e-15
 
 
@@ -53,15 +50,31 @@ def correlations(components: np.ndarray, plan: Plan) -> np.ndarray:
     return (_unit(members).prod(axis=1).sum(axis=0) * _shares(known)).sum(axis=0)
 
 
-def _beyond_earlier(components: np.ndarray) -> np.ndarray:
-    """Each view's components, less what its earlier ones predict of them."""
-    residuals = components.copy()
-    for own in residuals:
-        has = np.isfinite(own).all(axis=1)
-        if has.sum() > own.shape[1] + 1:
-            axes, triangle = np.linalg.qr(own[has] - own[has].mean(axis=0))
-            own[has] = axes * triangle.diagonal()
-    return residuals
+def _beyond_earlier(components: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """Each view's components, rid of the signal that its earlier ones share with other views.
+
+    Regression on a noisy earlier component would leave some of its signal behind, to be found a
+    second time. So the other views serve as instruments, steadied by a little of the view itself.
+    """
+    values = components.transpose(1, 0, 2)
+    known = np.isfinite(values)
+    values = _unit(np.where(known, values - means_by(values, strata, known), 0))
+    steadying = 3 / np.sqrt(len(values))
+    for k in range(values.shape[2] - 1):
+        own = _unit(values[..., k])
+        instrument = _unit(own.sum(axis=1, keepdims=True) - own) + steadying * own
+        strength = (instrument * own).sum(axis=0).clip(steadying)
+        later = values[..., k + 1 :]
+        later -= own[..., None] * np.einsum("rv,rvk->vk", instrument / strength, later)
+    return np.where(known, values * np.sqrt(len(values)), np.nan).transpose(1, 0, 2)
+
+
+def _residuals(components: np.ndarray, plan: Plan) -> np.ndarray:
+    """Each fold mixes the signal in its own way, so it is treated alone if it has the rows."""
+    sizes = [held.count for _, held in plan.folds]
+    cuts = np.cumsum(sizes)[:-1] if min(sizes) >= _ROWS_ALONE else []
+    parts = zip(np.split(components, cuts, axis=1), np.split(plan.strata, cuts), strict=True)
+    return np.hstack([_beyond_earlier(*part) for part in parts])
 
 
 def _memory(members: np.ndarray) -> np.ndarray:
@@ -81,7 +94,13 @@ def _blocks(plan: Plan, memory: float) -> np.ndarray:
 
 
 def _widening(plan: Plan) -> float:
-    return _POOLED_VARIANCE if len(plan.folds) > 1 else 1.0
+    """How many times the variance of one held-out set that of pooled folds is.
+
+    Each fold trains the others' models, so a chance agreement of two folds counts twice, and one
+    of three more often still. The growth past 2 is set by simulated nulls of ridge CCA.
+    """
+    n_folds = len(plan.folds)
+    return 1.0 if n_folds == 1 else 2 + 0.7 * np.log2(n_folds / 2)
 
 
 def _interval(own: np.ndarray, plan: Plan, blocks: np.ndarray, free: float) -> list[float]:
@@ -135,7 +154,7 @@ def _test(own: np.ndarray, residual: np.ndarray, n_earlier: int, plan: Plan) -> 
 
 def run_tests(components: np.ndarray, plan: Plan) -> Tests:
     """Test each of the (views, held-out rows, n) components, given the earlier ones."""
-    residuals = _beyond_earlier(components)
+    residuals = _residuals(components, plan)
     table = np.array(
         [_test(components[..., k], residuals[..., k], k, plan) for k in range(components.shape[2])]
     )

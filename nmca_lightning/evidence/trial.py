@@ -1,6 +1,6 @@
 """Fits that leave rows out, so that those rows can judge them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from nmca_lightning.errors import InputError
@@ -16,6 +16,8 @@ from nmca_lightning.rows import Rows
 
 # Cross-validation is for fits within these sizes: rows times rank, and rows times channels.
 _CHEAP_SOLVE, _CHEAP_DATA = 60_000, 1_000_000
+# What the final model may do without. Only a few huge groups make a plan hold out more.
+_SPARE_SHARE, _SPARE_ROWS = 0.25, 15_000
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,7 @@ def _plan(fitter: Fitter, rows: Rows) -> Plan:
 
 
 def _choose(fitter: Fitter, rows: Rows, bar: Progress) -> Trial:
-    plan = _plan(fitter, rows)
-    plan = replace(plan, folds=[(train.sample(MANY_ROWS), held) for train, held in plan.folds])
-    models = []
+    plan, models = _plan(fitter, rows).bounded(), []
     for train, _ in plan.folds:
         models.append(propose(fitter, train, plan.serial))
         bar.update()
@@ -55,13 +55,14 @@ def _choose(fitter: Fitter, rows: Rows, bar: Progress) -> Trial:
 
 
 def _check(fitter: Fitter, rows: Rows, n_components: int | None, bar: Progress) -> Trial:
-    if rows.count > MANY_ROWS:
-        plan = _plan(fitter, rows)
-        model = fitter(plan.folds[0][0], n_components)
+    plan = _plan(fitter, rows)
+    train = plan.folds[0][0]
+    spared = rows.count - train.count
+    if rows.count > MANY_ROWS and spared <= min(_SPARE_SHARE * rows.count, _SPARE_ROWS):
+        model = fitter(train, n_components)
         return Trial(model, model.n_components, model.n_components, plan, [Candidates(model)])
-    untouched = fitter.spare()
+    untouched, plan, fits = fitter.spare(), plan.bounded(), []
     model = fitter(rows, n_components)
-    plan, fits = _plan(fitter, rows), []
     try:
         for train, _ in plan.folds:
             bar.update()
