@@ -72,15 +72,23 @@ def _beyond_earlier(components: np.ndarray, strata: np.ndarray) -> np.ndarray:
 def _residuals(components: np.ndarray, plan: Plan) -> np.ndarray:
     """Each fold mixes the signal in its own way, so it is treated alone if it has the rows."""
     sizes = [held.count for _, held in plan.folds]
-    cuts = np.cumsum(sizes)[:-1] if min(sizes) >= _ROWS_ALONE else []
+    cuts = np.cumsum(sizes[:-1] if min(sizes) >= _ROWS_ALONE else [], dtype=int)
     parts = zip(np.split(components, cuts, axis=1), np.split(plan.strata, cuts), strict=True)
     return np.hstack([_beyond_earlier(*part) for part in parts])
 
 
-def _memory(members: np.ndarray) -> np.ndarray:
-    """(pairs,) how many rows of two series are worth one independent row: Bartlett's formula."""
-    products = autocorrelations(members)[1:].prod(axis=1)
-    return np.maximum(1, 1 + 2 * products.sum(axis=0))
+def _memory(members: np.ndarray, plan: Plan) -> np.ndarray:
+    """(pairs,) how many rows are worth one independent row, if the two views are unrelated."""
+    memory = np.ones(members.shape[2])
+    if plan.serial:
+        # Bartlett's formula.
+        memory = np.maximum(memory, 1 + 2 * autocorrelations(members)[1:].prod(axis=1).sum(axis=0))
+    if plan.groups is not None:
+        # The same, with one correlation for any two rows of a group.
+        mates = max(1e-9, np.square(np.bincount(plan.groups)).sum() / len(members) - 1)
+        together = np.square(sums_by(_unit(members), plan.groups)).sum(axis=0)
+        memory = np.maximum(memory, 1 + mates * ((together - 1) / mates).clip(0, 1).prod(axis=0))
+    return memory
 
 
 def _blocks(plan: Plan, memory: float) -> np.ndarray:
@@ -99,57 +107,47 @@ def _widening(plan: Plan) -> float:
     Each fold trains the others' models, so a chance agreement of two folds counts twice, and one
     of three more often still. The growth past 2 is set by simulated nulls of ridge CCA.
     """
-    n_folds = len(plan.folds)
-    return 1.0 if n_folds == 1 else 2 + 0.7 * np.log2(n_folds / 2)
+    return 1 + np.log2(len(plan.folds))
 
 
-def _interval(own: np.ndarray, plan: Plan, blocks: np.ndarray, free: float) -> list[float]:
-    """On Fisher's scale, the wider of the jackknife over blocks and the normal theory."""
-    members, known = _pairs(own, plan.strata)
+def _jackknife(values: np.ndarray, plan: Plan, blocks: np.ndarray) -> tuple[float, float]:
+    """Fisher's z of (views, rows) values, and its error as shown by leaving out each block."""
+    members, known = _pairs(values, plan.strata)
     parts = sums_by(np.hstack([members.prod(axis=1, keepdims=True), members**2]), blocks)
     left_out = np.concatenate([np.zeros_like(parts[:1]), parts])
     cross, first, second = np.moveaxis(parts.sum(axis=0) - left_out, 1, 0)
     found = cross / np.sqrt((first * second).clip(1e-18)) @ _shares(known)
     found = np.arctanh(found.clip(-_NEARLY_ONE, _NEARLY_ONE))
-    whole, others = found[0], len(parts) - 1
-    reach = np.sqrt(_widening(plan)) * max(
-        student.isf(LEVEL / 2, others) * np.sqrt(others) * found[1:].std(),
-        student.isf(LEVEL / 2, free) / np.sqrt(free),
-    )
-    return [np.tanh(whole - reach), np.tanh(whole + reach)]
+    return found[0], max(1e-9, found[1:].std() * np.sqrt((len(parts) - 1) * _widening(plan)))
 
 
 def _test(own: np.ndarray, residual: np.ndarray, n_earlier: int, plan: Plan) -> list[float]:
     """One component's p-value, null and interval, from its (views, rows) values and residuals.
 
-    Two tests must agree. One takes the views to be independent, and holds for skewed data. The
-    other asks only that products be as often negative as positive in each block of rows, and
-    holds for heavy tails, groups, and views that share a variance but not a value.
+    Each is the more cautious of two. Student's test takes the views to be independent. The
+    jackknife asks only that blocks of rows be, and so allows for heavy tails, groups, and views
+    that share a variance but not a value.
     """
-    widen = _widening(plan)
     members, known = _pairs(residual, plan.strata)
-    members, shares = _unit(members), _shares(known)
-    products = members.prod(axis=1) @ shares
-    found = float(products.sum().clip(-_NEARLY_ONE, _NEARLY_ONE))
-    memory = _memory(members) if plan.serial else np.ones(len(shares))
+    shares = _shares(known)
+    memory = _memory(members, plan)
     blocks = _blocks(plan, float(memory.max()))
-    sums = sums_by(products, blocks)
-    if len(sums) < 3 or not sums.any():
+    if not (others := blocks.max()) or not members.any():
         return [1.0, 1.0, -1.0, 1.0]
+    spare = known.sum(axis=(0, 1)) - n_earlier - plan.strata.max()
+    free = max(0.5, 1 / (shares**2 / (spare / memory - 1).clip(1)).sum() - 1)
+    # Student's t is sinh(z) over this.
+    scale = np.sqrt(_widening(plan) / free)
 
-    free_rows = (known.sum(axis=(0, 1)) - n_earlier - plan.strata.max() - 1).clip(1)
-    free = max(0.5, 1 / (shares**2 * memory / free_rows).sum() - 1)
-    error = max(1e-300, np.sqrt(widen * len(sums)) * sums.std(ddof=1))
-    p_value = max(
-        student.sf(found * np.sqrt(free / widen / (1 - found**2)), free),
-        student.sf(found / error, len(sums) - 1),
-        0.5 ** len(sums),
-    )
-    critical = student.isf(LEVEL, free)
-    null = max(
-        critical / np.sqrt(free / widen + critical**2), student.isf(LEVEL, len(sums) - 1) * error
-    )
-    return [p_value, min(1.0, null), *_interval(own, plan, blocks, free)]
+    z, error = _jackknife(residual, plan, blocks)
+    # No test of signs can tell more from this many blocks.
+    least = 0.5 ** (others + 1)
+    p_value = max(student.sf(np.sinh(z) / scale, free), student.sf(z / error, others), least)
+    null = max(np.arcsinh(student.isf(LEVEL, free) * scale), student.isf(LEVEL, others) * error)
+
+    z, error = _jackknife(own, plan, blocks)
+    reach = max(student.isf(LEVEL / 2, free) * scale, student.isf(LEVEL / 2, others) * error)
+    return [p_value, *np.tanh([null, z - reach, z + reach])]
 
 
 def run_tests(components: np.ndarray, plan: Plan) -> Tests:
