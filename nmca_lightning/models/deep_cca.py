@@ -39,7 +39,7 @@ class DCCAE(DCCA):
     """Deep CCA with decoders that rebuild each view from its K components (Wang et al., 2015).
 
     Args:
-        reconstruction_weight: λ; 0.02 for MLPs, else 1e-3.
+        reconstruction_weight: λ; for MLPs K over twice the mean width, at most 0.1; else 1e-3.
     """
 
     def __init__(

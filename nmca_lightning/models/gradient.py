@@ -16,7 +16,7 @@ from nmca_lightning.fitted import fit_standardizers
 from nmca_lightning.linalg import component_correlations
 from nmca_lightning.models.base import CALIBRATION_ROWS, ViewShapes
 from nmca_lightning.models.networks import NetworkModel
-from nmca_lightning.models.recipes import PLAIN, REGULARISED
+from nmca_lightning.models.recipes import PLAIN, regularised
 from nmca_lightning.models.snapshots import Average, Best
 from nmca_lightning.models.towers import InputNoise
 from nmca_lightning.moments import ViewMoments, blank_missing, present
@@ -30,11 +30,17 @@ _JUDGING_ROWS = 10_000
 
 
 class Encoded(NamedTuple):
-    """One view of a training batch; ``has`` (rows, 1) is None if no row can lack the view."""
+    """One view of a training batch.
+
+    Attributes:
+        blur: (rows, K) noise as strong as the input's, or 0.
+        has: (rows, 1), or None if no row can lack the view.
+    """
 
     scaled: Tensor
     features: Tensor
     embedding: Tensor
+    blur: Tensor | float
     has: Tensor | None
 
 
@@ -46,8 +52,8 @@ class GradientModel(NetworkModel):
 
     Args:
         learning_rate: AdamW's; 3e-3 for MLPs, else 1e-3.
-        weight_decay: AdamW's; 0.5 for MLPs, else 0.
-        input_noise: Deviation of the noise added to standardised inputs; 0.6 for MLPs, else 0.
+        weight_decay: AdamW's; 0.15 for MLPs, else 0.
+        input_noise: Deviation of the noise added to standardised inputs; 0.5 for MLPs, else 0.
         averaging_steps: Steps over which weights are averaged; 200 for MLPs, else 1.
         keep_best: False leaves the last weights instead of the best.
     """
@@ -80,7 +86,8 @@ class GradientModel(NetworkModel):
 
     def build_towers(self, table_encoder: str) -> None:
         super().build_towers(table_encoder)
-        recipe = REGULARISED if all(isinstance(t.encoder, MLP) for t in self.towers) else PLAIN
+        mlps = all(isinstance(tower.encoder, MLP) for tower in self.towers)
+        recipe = regularised(self.n_components, self.widths) if mlps else PLAIN
         self.recipe = recipe.overridden(self.hparams)
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
@@ -133,8 +140,8 @@ class GradientModel(NetworkModel):
     def on_train_start(self) -> None:
         source: Any = getattr(self.trainer, "datamodule", None)
         self._batch_rows = min(source.batch_size, rows_of(source, "train").count)
-        self._noises = [noise.to(self.device, self.dtype) for noise in self._noises]
-        self.seed = self.trainer.strategy.broadcast(self.seed)
+        self._noises = [noise.to(next(self.parameters())) for noise in self._noises]
+        self.seed = int(self.trainer.strategy.broadcast(self.seed))
         self.average = Average(self.towers.parameters(), self.recipe.averaging_steps)
         for value, saved in zip(self.average.values, self._resumed_average or [], strict=False):
             value.copy_(saved)
@@ -159,6 +166,7 @@ class GradientModel(NetworkModel):
             pairs = zip(self.fronts, batch.views, strict=True)
             self._scaled = batch, [front(view).to(self.dtype) for front, view in pairs]
         inputs = scaled = self._scaled[1]
+        blurs: Any = [0.0] * len(scaled)
         if self._noises:
             # Drawn for the whole batch, so that the number of processes does not change it.
             self._seed_step(batch_idx, -1)
@@ -167,15 +175,13 @@ class GradientModel(NetworkModel):
                 view.add(noise(self._batch_rows)[own].view_as(view), alpha=self.recipe.input_noise)
                 for view, noise in zip(scaled, self._noises, strict=True)
             ]
+            blurs = scaled[0].new_empty(len(scaled), self._batch_rows, self.n_components)
+            blurs = blurs.normal_(std=self.recipe.input_noise)[:, own]
         self._seed_step(batch_idx, rank())
         encoded = apply_each([tower.encoder for tower in self.towers], inputs)
-        outputs = [(f, t(x, f)) for t, x, f in zip(self.towers, inputs, encoded, strict=True)]
-        return [
-            Encoded(
-                clean, features, embedding, present(raw)[:, None] if self._may_lack_views else None
-            )
-            for (features, embedding), clean, raw in zip(outputs, scaled, batch.views, strict=True)
-        ]
+        embeddings = [t(x, f) for t, x, f in zip(self.towers, inputs, encoded, strict=True)]
+        has = [present(view)[:, None] if self._may_lack_views else None for view in batch.views]
+        return list(map(Encoded, scaled, encoded, embeddings, blurs, has))
 
     def mean_square(self, errors: Sequence[Tensor], views: Sequence[Encoded]) -> Tensor:
         """Summed over views and coordinates, as in equation 14, and averaged over rows."""

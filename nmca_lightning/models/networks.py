@@ -19,7 +19,7 @@ from nmca_lightning.encoders.registry import (
 from nmca_lightning.errors import InputError
 from nmca_lightning.fitted import Affine
 from nmca_lightning.models.base import MultiviewModel, ViewShapes
-from nmca_lightning.models.towers import Tower
+from nmca_lightning.models.towers import Tower, full_precision
 from nmca_lightning.rows import Rows
 from nmca_lightning.solvers.linear import Directions
 
@@ -103,7 +103,7 @@ class NetworkModel(MultiviewModel):
     def features(self, index: int, scaled: Tensor) -> Tensor:
         blocks = scaled.to(self.dtype).split(_IMAGE_BLOCK if scaled.ndim > 2 else 2**12)
         # The heads were solved at full precision, whatever that of the training steps.
-        with torch.autocast(scaled.device.type, enabled=False):
+        with full_precision(scaled):
             return torch.cat([self.towers[index](block) for block in blocks])
 
     @contextmanager

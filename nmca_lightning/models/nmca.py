@@ -39,7 +39,7 @@ class NMCA(GradientModel):
     part is more than a mixture of bent channels.
 
     Args:
-        reconstruction_weight: λ; 0.02 for MLPs, else 1e-3.
+        reconstruction_weight: λ; for MLPs K over twice the mean width, at most 0.1; else 1e-3.
         procrustes_every: Optimiser steps between updates of U.
         zero_mean: False gives the paper's ablation without that constraint on U.
     """
@@ -119,8 +119,9 @@ class NMCA(GradientModel):
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
         assert self.target is not None
         target = self.target.index_select(0, batch.rows)
+        # Without the blur, g would read the view's own part from differences too faint to matter.
         codes = [
-            view.embedding if _ends_in_components(tower) else view.features
+            view.embedding + view.blur if _ends_in_components(tower) else view.features
             for view, tower in zip(views, self.towers, strict=True)
         ]
         return {

@@ -1,8 +1,9 @@
 """The training settings that a model takes unless the user gives others."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
+from statistics import fmean
 from typing import Any, Self
 
 from nmca_lightning.errors import InputError
@@ -26,5 +27,11 @@ class Recipe:
 
 
 PLAIN = Recipe(1e-3, 0.0, 0.0, 1, 1e-3)
-# An MLP can memorise the pairing of a few thousand rows; noise, decay and averaging stop it.
-REGULARISED = Recipe(3e-3, 0.5, 0.6, 200, 0.02)
+
+
+def regularised(n_components: int, widths: Sequence[int]) -> Recipe:
+    """An MLP can memorise the pairing of a few thousand rows; noise, decay and averaging stop it.
+
+    The reconstruction error sums over channels, so its weight falls as views widen.
+    """
+    return Recipe(3e-3, 0.15, 0.5, 200, min(0.1, 0.5 * n_components / fmean(widths)))

@@ -10,6 +10,10 @@ from nmca_lightning.solvers.linear import Directions
 _NOISE_RANK = 256
 
 
+def full_precision(like: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
+
+
 class Tower(nn.Module):
     """The encoder f, the matrix B, and the decoder g where the model has one.
 
@@ -44,7 +48,7 @@ class Tower(nn.Module):
         """(rows, K) B f; ``features`` is f, if the caller has it already."""
         features = self.encoder(scaled) if features is None else features
         # B cancels interference far stronger than the components, which 16 bits cannot do.
-        with torch.autocast(scaled.device.type, enabled=False):
+        with full_precision(scaled):
             embedding = self.project(features.to(scaled.dtype))
             return embedding if self.skip is None else embedding + self.skip(scaled)
 
