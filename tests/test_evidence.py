@@ -119,6 +119,16 @@ def test_a_component_that_repeats_an_earlier_one_does_not_pass():
     assert found.p_values[0] < 1e-9 < 0.05 < found.p_values[1]
 
 
+def test_one_outlier_can_neither_hide_a_component_nor_make_one():
+    rng, plan = np.random.default_rng(0), plan_for(1000)
+    exact = rng.normal(size=(300, 1)) + rng.normal(0, 1e-4, (2, 300, 1))
+    unrelated = rng.normal(size=(2, 300, 1))
+    exact[0, 0] = unrelated[:, 0] = 30
+    assert run_tests(exact, plan).p_values[0] < 1e-4
+    assert run_tests(unrelated, plan).correlations[0] > 0.7
+    assert run_tests(unrelated, plan).p_values[0] > 0.05
+
+
 def test_time_order_is_told_from_classes_and_groups():
     rng = np.random.default_rng(0)
 

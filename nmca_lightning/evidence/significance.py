@@ -125,7 +125,7 @@ def _test(own: np.ndarray, residual: np.ndarray, n_earlier: int, plan: Plan) -> 
     """One component's p-value, null and interval, from its (views, rows) values and residuals.
 
     Each is the more cautious of two. Student's test takes the views to be independent. The
-    jackknife asks only that blocks of rows be, and so allows for heavy tails, groups, and views
+    other asks only that blocks of rows be, and so allows for heavy tails, groups, and views
     that share a variance but not a value.
     """
     members, known = _pairs(residual, plan.strata)
@@ -140,6 +140,11 @@ def _test(own: np.ndarray, residual: np.ndarray, n_earlier: int, plan: Plan) -> 
     scale = np.sqrt(_widening(plan) / free)
 
     z, error = _jackknife(residual, plan, blocks)
+    # One outlier that only lowers a high correlation inflates that error. The spread of the
+    # blocks' products, carried to Fisher's scale, does not mind it.
+    sums = sums_by(_unit(members).prod(axis=1) @ shares, blocks)
+    spread = sums.std(ddof=1) * np.sqrt(len(sums) * _widening(plan))
+    error = min(error, max(1e-9, spread * (z / np.tanh(z) if z else 1)))
     # No test of signs can tell more from this many blocks.
     least = 0.5 ** (others + 1)
     p_value = max(student.sf(np.sinh(z) / scale, free), student.sf(z / error, others), least)
