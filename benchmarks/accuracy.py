@@ -1,6 +1,6 @@
 """The default model's dist on simulated views, through the estimator.
 
-Usage: python benchmarks/accuracy.py [--seeds 30] [--first-seed 1000] [CASE ...]
+Usage: python benchmarks/accuracy.py [--seeds 30] [--first-seed 3000] [CASE ...]
 """
 
 import argparse
@@ -115,7 +115,8 @@ def trial(seed, make=paper, damage=None, surplus=0, **options):
         sound[damage(views, np.random.default_rng(seed))] = False
     train, k = np.arange(len(sources)) < n_train, sources.shape[1]
     start = time.process_time()
-    fit = SharedComponents(k + surplus).fit([view[train] for view in views])
+    # The extra fits behind p-values leave the model as it is.
+    fit = SharedComponents(k + surplus, assess=False).fit([view[train] for view in views])
     result = {"cpu seconds": time.process_time() - start}
     found = fit.shared(views)[:, :k]
     for name, rows in {"training": train & sound, "fresh": ~train & sound}.items():
@@ -131,7 +132,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}".replace("%", "%%"))
     parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=3000)
     parser.add_argument("--each", action="store_true", help="print every seed's result")
     args = parser.parse_args()
     print("median / mean / 90th percentile / worst")

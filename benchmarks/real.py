@@ -34,7 +34,10 @@ def air_quality(root):
 
 
 def scores(views, k, train):
-    fits = [SharedComponents(k, name).fit([v[train] for v in views]) for name in ("spline", "cca")]
+    fits = [
+        SharedComponents(k, name, assess=False).fit([v[train] for v in views])
+        for name in ("spline", "cca")
+    ]
     return [fit.score([view[~train] for view in views]) for fit in fits]
 
 

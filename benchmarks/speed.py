@@ -87,6 +87,9 @@ def compare_fits(baseline_step):
 
     fits = {
         "SplineNMCA": lambda views: SharedComponents(2).fit(views).shared(views),
+        "without extras": lambda views: (
+            SharedComponents(2, assess=False, predictor=False).fit(views).shared(views)
+        ),
         "GAMCCA": lambda views: np.mean(GAMCCA(n_components=2).fit(views).transform(views), axis=0),
     }
     for name, fit in fits.items():

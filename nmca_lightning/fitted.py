@@ -138,11 +138,7 @@ class ChannelCurves(Fitted):
         return Linearizer(Curves(Basis(self["knots"]), self["coefficients"]), self["fill"])
 
     def forward(self, view: Tensor) -> Tensor:
-        values, knots, heights = self.linearizer.values([view]), self["knots"], self["coefficients"]
-        if knots.shape[1] > 2:
-            return self.linearizer.curves(values).T
-        slopes = (heights[:, -1:] - heights[:, :1]) / knots.diff()
-        return torch.addcmul(heights[:, :1], values - knots[:, :1], slopes).T
+        return self.linearizer.curves(self.linearizer.values([view])).T
 
 
 class KernelFeatures(Fitted):

@@ -96,7 +96,10 @@ def _horner(polynomial: Tensor, piece: Tensor, fraction: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Curves:
-    """Strictly rising splines: ``coefficients`` (channels, size) rise within each channel."""
+    """Strictly rising splines: ``coefficients`` (channels, size) rise within each channel.
+
+    A curve of one piece is a straight line.
+    """
 
     basis: Basis
     coefficients: Tensor
@@ -117,11 +120,15 @@ class Curves:
 
     def evaluate(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The curves' heights and slopes at (channels, rows) values."""
+        knots, heights = self.basis.knots, self.coefficients
+        if knots.shape[1] == 2:
+            slopes = (heights[:, -1:] - heights[:, :1]) / knots.diff()
+            return heights[:, :1].addcmul(values - knots[:, :1], slopes), slopes.expand_as(values)
         piece, fraction, overshoot = self.basis.locate(values)
         powers = torch.arange(1, DEGREE + 1, device=values.device)[:, None, None]
         rate = _horner(self._polynomial[1:] * powers, piece, fraction)
         height = _horner(self._polynomial, piece, fraction).addcmul(rate, overshoot)
-        return height, rate / self.basis.knots.diff().gather(1, piece)
+        return height, rate / knots.diff().gather(1, piece)
 
     def __call__(self, values: Tensor) -> Tensor:
         return self.evaluate(values)[0]

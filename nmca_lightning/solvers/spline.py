@@ -59,6 +59,10 @@ EXACT = 1e-8
 # The covariance of this many ramps takes half a gigabyte. More only fit the training rows better.
 MAX_RAMPS = 8000
 MIN_ROWS = 100
+# Rows times channels on which the stops are compared.
+PATH_VALUES = 2_000_000
+# Fine curves fitted to this many rows a ramp add only 0.5% to the residual's variance.
+ROWS_PER_RAMP = 200
 
 
 @dataclass(frozen=True)
@@ -98,12 +102,17 @@ def _ramps(basis: Basis, values: Tensor) -> Tensor:
     return ramps[:, 1:]
 
 
+def path_rows(rows: Rows) -> Rows:
+    """The pilot rows, or fewer where channels are many: a stop's cost is their square a row."""
+    return pilot_rows(rows).sample(max(2000, PATH_VALUES // rows.row_values))
+
+
 class _Path:
     """The pilot rows, split into those that fit each stop and those that judge it."""
 
     def __init__(self, rows: Rows, n_components: int) -> None:
         self.rows, self.n_components = rows, n_components
-        pilot = pilot_rows(rows)
+        pilot = path_rows(rows)
         self.views = pilot.take().views
         self.marginals = Marginals(side_by_side(self.views))
         self.straight = Linearizer(self.marginals.straight(), self.marginals.medians)
@@ -257,7 +266,9 @@ class _Path:
 
     def on_all_rows(self, stop: SplineFit, prior: Prior) -> SplineFit:
         curves = stop.linearizer.curves
-        blocks = ((block.views, stop.row_weights(block.views)) for block in own_rows(self.rows))
+        enough = max(len(self.held), ROWS_PER_RAMP * curves.steps.numel())
+        rows = self.rows if prior.stiffness else self.rows.sample(enough)
+        blocks = ((block.views, stop.row_weights(block.views)) for block in own_rows(rows))
         scores = self.marginals.normal_scores(self.straight.values(self.views))
         channels = self.channel_moments(curves.basis, scores, stop.row_weights(self.views))
         data = Disagreement(
