@@ -44,6 +44,11 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         header
     ):
         raise InputError(f"{path} is not a checkpoint of nmca-lightning")
+    if "hyper_parameters" in checkpoint:
+        raise InputError(
+            f"Refused {path}: it has hyper_parameters, which this package never writes and which "
+            "can name code for Lightning to run"
+        )
     if header["format"] != FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {header['format']!r}, but this release reads version "

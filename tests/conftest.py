@@ -1,9 +1,12 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from nmca_lightning.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -22,3 +25,19 @@ def real_data():
     if not folder:
         pytest.skip("NMCA_TEST_DATA does not name the folder of real data")
     return Path(folder)
+
+
+@pytest.fixture
+def nmca(monkeypatch, capsys):
+    """Runs a command line in this process, and returns what it printed."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    # Lightning stores its seed in these; setting them has them restored afterwards.
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        monkeypatch.setenv(name, "0")
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["nmca", *line.split()])
+        main()
+        return capsys.readouterr().out
+
+    return run

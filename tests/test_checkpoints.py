@@ -74,31 +74,65 @@ def test_an_encoder_of_ones_own_must_be_passed_again():
     assert_same_predictions(load(PATH, encoder=nn.Linear(5, 4)), model)
 
 
-@pytest.mark.parametrize(
-    "read",
-    [
-        load,
-        CCA.load_from_checkpoint,
-        lambda path: Trainer(accelerator="cpu", logger=False).test(
-            CCA([5, 5]), datamodule=synthetic(), ckpt_path=path, weights_only=False
+ROUTES = ["load", "load_from_checkpoint"] + [
+    f"{interface} {stage}"
+    for interface in ("Trainer", "nmca")
+    for stage in ("fit", "validate", "test", "predict")
+]
+
+
+@pytest.fixture(params=ROUTES)
+def read(request, nmca):
+    """Reads a resumable DCCA at PATH by one route."""
+    train(DCCA([5, 5], hidden=[4]), synthetic(), callbacks=[ModelCheckpoint(".", PATH.stem)])
+    interface, _, stage = request.param.partition(" ")
+    data = "--data Synthetic --data.n_samples 80 --data.n_held_out 40 --data.batch_size 16"
+    options = {"datamodule": synthetic(), "ckpt_path": PATH, "weights_only": False}
+    return {
+        "load": lambda: load(PATH),
+        "load_from_checkpoint": lambda: DCCA.load_from_checkpoint(PATH),
+        "Trainer": lambda: getattr(Trainer(accelerator="cpu", logger=False, max_steps=15), stage)(
+            DCCA([5, 5], hidden=[4]), **options
         ),
-    ],
-    ids=["load", "load_from_checkpoint", "Trainer"],
-)
+        "nmca": lambda: nmca(f"{stage} --ckpt_path {PATH} {data} --trainer.max_steps 15"),
+    }[interface]
+
+
 def test_a_pickled_object_is_refused_unmade(read):
-    saved(CCA([5, 5]))
     rewrite(extra=object.__new__(Marker))
-    with pytest.raises(InputError, match="Refused"):
-        read(PATH)
+    with pytest.raises((InputError, SystemExit), match="Refused"):
+        read()
+    assert not MARKER.exists()
+
+
+def test_a_class_path_among_the_hyper_parameters_is_refused_unmade(read):
+    name, checkpoint = f"{__name__}.Marker", torch.load(PATH, weights_only=True)
+    checkpoint["hyper_parameters"] = {"_instantiator": name, "encoder": {"class_path": name}}
+    torch.save(checkpoint, PATH)
+    with pytest.raises((InputError, SystemExit), match="Refused"):
+        read()
     assert not MARKER.exists()
 
 
 @pytest.mark.parametrize("place", ["model", "encoder"])
-def test_a_class_named_in_the_file_is_never_made(place):
+def test_a_class_named_in_the_file_is_never_made(place, nmca):
     arguments, name = saved(DCCA([5, 5], hidden=[4])).arguments(), f"{__name__}.Marker"
     arguments["encoder"][0] = {"name": name, "options": {}}
     rewrite(**({"model": name} if place == "model" else {"arguments": arguments}))
     with pytest.raises(InputError, match="Marker"):
+        load(PATH)
+    with pytest.raises(SystemExit, match="Marker"):
+        nmca(f"fit --ckpt_path {PATH} --data Synthetic")
+    assert not MARKER.exists()
+
+
+def test_a_file_cannot_make_a_backbone_fetch_weights(monkeypatch):
+    monkeypatch.setattr("torchvision.models.get_model", lambda *_, **__: Marker())
+    arguments = saved(DCCA([5, 5], hidden=[4])).arguments()
+    arguments["view_shapes"][0] = [3, 32, 32]
+    arguments["encoder"][0] = {"name": "backbone", "options": {"weights": "DEFAULT"}}
+    rewrite(arguments=arguments)
+    with pytest.raises(InputError, match="cannot set 'weights'"):
         load(PATH)
     assert not MARKER.exists()
 
@@ -167,6 +201,14 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(make):
         assert_same_predictions(train(make(), synthetic(), f"step={step}.ckpt"), unbroken)
     with pytest.raises(InputError, match="other data"):
         train(make(), synthetic(seed=1), "step=7.ckpt")
+
+
+def test_a_run_that_stopped_by_itself_gains_no_step_when_resumed(nmca):
+    fit = "fit --data Synthetic --data.n_samples 80 --data.n_held_out 40 --patience 1"
+    nmca(f"{fit} --model DCCA --model.hidden [4]")
+    nmca(f"{fit} --ckpt_path lightning_logs/version_0/checkpoints/last.ckpt")
+    steps = {torch.load(path)["global_step"] for path in Path().rglob("last.ckpt")}
+    assert len(steps) == 1
 
 
 def test_rows_that_trained_a_model_cannot_pass_as_its_test_rows():

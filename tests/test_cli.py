@@ -12,7 +12,6 @@ from scipy.stats import pearsonr
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nmca_lightning import load
-from nmca_lightning.cli.main import main
 from nmca_lightning.datamodules import Synthetic
 
 DATA = "--data Synthetic --data.n_samples 80 --data.n_held_out 60"
@@ -44,22 +43,6 @@ model:
       init_args: {width: 7}
 trainer: {max_steps: 3, logger: false, accelerator: cpu}
 """
-
-
-@pytest.fixture
-def nmca(monkeypatch, capsys):
-    """Runs a command line in this process, and returns what it printed."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    # Lightning stores its seed in these; setting them has them restored afterwards.
-    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
-        monkeypatch.setenv(name, "0")
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["nmca", *line.split()])
-        main()
-        return capsys.readouterr().out
-
-    return run
 
 
 def predictions(model, part):

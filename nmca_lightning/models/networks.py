@@ -139,4 +139,8 @@ class NetworkModel(MultiviewModel):
                 "what code runs. Pass it again: load(path, encoder=...) or --model.encoder"
             )
         encoders = [named_encoder(spec["name"], spec["options"]) for spec in saved["encoder"]]
+        for encoder, spec in zip(encoders, saved["encoder"], strict=True):
+            # Such an option could have a backbone fetch its weights, say.
+            if extra := set(spec["options"]) - set(getattr(encoder, "options", {})):
+                raise InputError(f"A checkpoint cannot set {min(extra)!r} of {spec['name']}")
         return {**saved, "encoder": encoders, **given}
