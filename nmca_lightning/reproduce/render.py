@@ -1,6 +1,7 @@
 """Finished trials as a Markdown table, or as Figure 5."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -19,7 +20,7 @@ def _results(plan: Plan, store: Store, name: str) -> list[list[Result]]:
 def _number(value: float, decimals: int | None) -> str:
     if decimals is not None:
         return f"{value:.{decimals}f}"
-    return f"{value:.2f}" if value >= 0.1 else np.format_float_positional(value, 2, False, False)
+    return f"{value:.2f}" if value >= 0.1 else format(Decimal(f"{value:.1e}"), "f")
 
 
 def _cell(results: Sequence[Result], score: str, decimals: int | None, n_seeds: int) -> str:
@@ -63,6 +64,8 @@ def markdown(plan: Plan, store: Store) -> str:
         legend += " Figures in brackets are the paper's, not measured here."
     if plan.steps:
         legend += f" Trained models took {plan.steps:,} steps."
+    if any("(n = " in cell for line in lines for cell in line):
+        legend += " n counts the seeds of a cell that has fewer than its row."
     if "split_by" in plan.data:
         legend += f" Split by {plan.data['split_by']}."
     body = "\n".join(f"| {' | '.join(line)} |" for line in padded)
