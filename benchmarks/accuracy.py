@@ -1,6 +1,6 @@
 """The default model's dist on simulated views, through the estimator.
 
-Usage: python benchmarks/accuracy.py [--seeds 30] [--first-seed 3000] [CASE ...]
+Usage: python benchmarks/accuracy.py [--seeds 30] [--first-seed 5000] [CASE ...]
 """
 
 import argparse
@@ -132,7 +132,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}".replace("%", "%%"))
     parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--first-seed", type=int, default=3000)
+    parser.add_argument("--first-seed", type=int, default=5000)
     parser.add_argument("--each", action="store_true", help="print every seed's result")
     args = parser.parse_args()
     print("median / mean / 90th percentile / worst")

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice, takewhile
+from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +50,11 @@ FINE_STOPS = [
     (40, Prior(0, 0.1, 1)),
     *[(64, Prior(0, 0.1, 1))] * 5,
 ]
+# Other ways through the first stops, for a fit that is stuck. Each gives the spare components that
+# shape the first curves, so that a weak true one is among them, and a factor on the anchor.
+DETOURS = [(2, 1), (1, 10)]
+OPENING_STOPS = 2
+POOR = 0.03
 # Standard errors by which smooth and fine curves must beat the simpler fit on held-out rows.
 SMOOTH_MARGIN, FINE_MARGIN = 0.5, 4
 # A burst of outliers inflates that error, so a gain this large needs no test.
@@ -100,6 +108,11 @@ def _ramps(basis: Basis, values: Tensor) -> Tensor:
     for index in range(basis.size - 2, 0, -1):
         ramps[:, index] += ramps[:, index + 1]
     return ramps[:, 1:]
+
+
+def _is_lopsided(residuals: Tensor) -> bool:
+    """One component near exact beside a poor one is the mark of a local minimum."""
+    return bool(residuals.max() > 30 * residuals.min())
 
 
 def path_rows(rows: Rows) -> Rows:
@@ -212,14 +225,19 @@ class _Path:
             steps = point.steps
             yield self.settle(replace(linear, ridges=ridges, prior=prior), data, point)
 
-    def fine_stops(self, linear: SplineFit) -> Iterator[SplineFit]:
+    def fine_stops(
+        self, linear: SplineFit, spare: int = 0, caution: float = 1
+    ) -> Iterator[SplineFit]:
         values = self.straight.values(self.views)
         trusted = self.whole & ~suspect_rows(self.marginals.normal_scores(values))
         marginals = Marginals(self.marginals.values[:, trusted])
         scores, weights = marginals.normal_scores(values), trusted.double()
         fit = replace(linear, ridges=(0.0,) * len(self.views))
-        floors = torch.full((self.n_components,), FLOOR, dtype=torch.float64)
+        count = min(self.n_components + spare, *[view.shape[1] for view in self.views])
+        floors = torch.full((count,), FLOOR, dtype=torch.float64)
         for index, (pieces, prior) in enumerate(FINE_STOPS):
+            if index < OPENING_STOPS:
+                prior = replace(prior, anchor=caution * prior.anchor)
             pieces = min(pieces, self.most_pieces)
             if index == 0:
                 curves = marginals.gaussian(pieces)
@@ -229,8 +247,7 @@ class _Path:
             starts = [curves.steps]
             if index == 0:
                 starts = [minimise(Objective(data, FINE_START, floors), curves.steps).steps]
-            # One component near exact beside a poor one is the mark of a local minimum.
-            stuck = index in (1, 2) and floors.max() > 30 * floors.min()
+            stuck = index in (1, 2) and _is_lopsided(floors)
             if curves.steps.numel() <= DIRECT_LIMIT and (index == 0 or stuck):
                 stiffnesses = (1e-4, 1e-6) if stuck else (1e-4,)
                 starts += [free_start(data, starts[0], self.n_components, s) for s in stiffnesses]
@@ -247,15 +264,35 @@ class _Path:
         """Whether one row on which the views agree, so no outlier, is most of a component."""
         return largest_share(fit(self.views) * fit.row_weights(self.views).sqrt()[:, None]) > 0.5
 
+    def sound_stops(self, linear: SplineFit, *detour: Any) -> Iterator[SplineFit]:
+        return takewhile(lambda stop: not self.is_spiked(stop), self.fine_stops(linear, *detour))
+
+    def best_route(self, linear: SplineFit) -> Iterator[SplineFit]:
+        """The fine stops, by a detour if the direct way is stuck and that does better."""
+        direct = self.sound_stops(linear)
+        if len(self.marginals.varies) * (FINE_STOPS[0][0] + DEGREE - 1) > DIRECT_LIMIT:
+            return direct
+        routes: list[tuple[float, Iterator[SplineFit]]] = []
+        for stops in (direct, *[self.sound_stops(linear, *detour) for detour in DETOURS]):
+            opening = list(islice(stops, OPENING_STOPS))
+            route = chain(opening, stops)
+            if len(opening) < OPENING_STOPS:
+                routes.append((inf, route))
+                continue
+            residuals = self.residuals(opening[-1])
+            # Further digits of a good component say nothing about the way out.
+            routes.append((float(residuals.clamp_min(POOR / 30).log().sum()), route))
+            if residuals.max() < POOR or not _is_lopsided(residuals):
+                break
+        return min(routes, key=lambda route: route[0])[1]
+
     def best_fine_stop(
         self, linear: SplineFit, rival: SplineFit, progress: Callable[[], object]
     ) -> SplineFit:
         """Follow the fine stops while they pay; ``rival`` if none is sound."""
         stops, last_score, needed = [], self.score(rival), -FINE_GAIN
-        for stop in self.fine_stops(linear):
+        for stop in self.best_route(linear):
             progress()
-            if self.is_spiked(stop):
-                break
             stops.append(stop)
             gain, last_score = last_score - self.score(stop), self.score(stop)
             if gain < needed or self.residuals(stop).max() < EXACT:
