@@ -19,8 +19,8 @@ from sklearn.metrics import r2_score
 
 from nmca_lightning import SharedComponents
 from nmca_lightning.datamodules import Synthetic
+from nmca_lightning.prediction import ViewPredictor
 from nmca_lightning.rows import Rows
-from nmca_lightning.usage import ViewPredictor
 from nmca_lightning.views import pair_views
 
 

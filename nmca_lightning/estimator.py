@@ -15,11 +15,12 @@ from nmca_lightning.evidence.assessment import gather_evidence
 from nmca_lightning.evidence.fitter import Fitter, paired_rows
 from nmca_lightning.evidence.trial import run_trial
 from nmca_lightning.isa.estimator import ISA
+from nmca_lightning.loadings import loadings
 from nmca_lightning.metrics import ComponentCorrelation
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.models.catalog import model_class
+from nmca_lightning.prediction import ViewPredictor
 from nmca_lightning.rows import Rows
-from nmca_lightning.usage import ViewPredictor, loadings
 from nmca_lightning.views import PairedViews, ViewSet, align_views, pair_views
 
 Views = Sequence[Any] | ViewSet

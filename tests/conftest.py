@@ -1,4 +1,5 @@
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def nmca(monkeypatch, capsys):
         monkeypatch.setenv(name, "0")
 
     def run(line):
-        monkeypatch.setattr(sys, "argv", ["nmca", *line.split()])
+        monkeypatch.setattr(sys, "argv", ["nmca", *shlex.split(line)])
         main()
         return capsys.readouterr().out
 

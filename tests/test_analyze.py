@@ -1,6 +1,5 @@
 import json
 import shlex
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +7,7 @@ import pandas as pd
 import pytest
 
 from nmca_lightning import SharedComponents, load, read_views
-from nmca_lightning.cli.main import main
 from nmca_lightning.report import FILES
-
-
-@pytest.fixture
-def nmca(monkeypatch):
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["nmca", *shlex.split(line)])
-        main()
-
-    return run
 
 
 @pytest.fixture
@@ -36,9 +25,8 @@ def summary(folder="out"):
     return json.loads(Path(folder, "summary.json").read_text())
 
 
-def test_from_files_to_results_that_predict_repeats(nmca, source, capsys):
-    nmca("analyze a.csv b.csv --out out")
-    assert "Found 1 component that a and b share" in capsys.readouterr().out
+def test_from_files_to_results_that_predict_repeats(nmca, source):
+    assert "Found 1 component that a and b share" in nmca("analyze a.csv b.csv --out out")
     assert {path.name for path in Path("out").iterdir()} == set(FILES)
     found = summary()
     assert (found["n_rows"], found["n_paired_rows"], found["n_components"]) == (600, 580, 1)
@@ -68,11 +56,10 @@ def test_a_bar_in_the_ids_of_labels_is_no_separator():
     ]
 
 
-def test_unrelated_files_give_nothing(nmca, capsys):
+def test_unrelated_files_give_nothing(nmca):
     views = np.random.default_rng(0).normal(size=(2, 300, 4))
     np.savez("both.npz", a=views[0], b=views[1])
-    nmca("analyze both.npz --out out")
-    assert "Found nothing" in capsys.readouterr().out
+    assert "Found nothing" in nmca("analyze both.npz --out out")
     assert (summary()["n_components"], summary()["correlations"]) == (0, [])
     assert pd.read_csv("out/components.csv").shape == (300, 1)
 

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from nmca_lightning import plots
 from nmca_lightning.encoders.registry import evaluating
+from nmca_lightning.loadings import Model, loadings
 from nmca_lightning.rows import Rows, rows_of
-from nmca_lightning.usage import Model, loadings
 
 
 @torch.no_grad()

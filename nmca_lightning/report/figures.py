@@ -4,8 +4,8 @@ from matplotlib.figure import Figure
 
 from nmca_lightning import plots
 from nmca_lightning.callbacks.figures import model_figures
+from nmca_lightning.loadings import bounded
 from nmca_lightning.report.analysis import Analysis
-from nmca_lightning.usage import bounded
 
 
 def report_figures(analysis: Analysis) -> dict[str, Figure]:

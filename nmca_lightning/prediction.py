@@ -1,17 +1,20 @@
-"""Uses of a fitted model: which channels carry a component, and one view from the others."""
+"""One view, in its own units, from the others."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
+from sklearn.utils.extmath import randomized_svd
 
+from nmca_lightning.columns import Scale, known_mean
 from nmca_lightning.errors import InputError
+from nmca_lightning.evidence.order import looks_serial
+from nmca_lightning.loadings import bounded, flat_arrays, linearized_arrays
+from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.notices import some
 from nmca_lightning.rows import Rows
 
-_MAX_ROWS, _MIN_ROWS, _MAX_VALUES = 10_000, 500, 2**21
 _MAX_AXES = 64
 # In units of the features' mean variance; the last predicts the mean.
 _PENALTIES = np.r_[np.logspace(-6, 2, 9), 1e9]
@@ -19,85 +22,16 @@ _MAX_KNOTS, _ROWS_PER_KNOT = 7, 50
 _LIGHT, _FILL_ROUNDS = 3, 8
 # Against drift: half-lives as shares of the rows, tried from these shares of the way through.
 _HALF_LIVES, _ORIGINS, _HORIZON = (np.inf, 1 / 2, 1 / 4, 1 / 8), (0.5, 0.6, 0.7, 0.8), 1.4
-
-
-class Model(Protocol):
-    """What is needed of a ``MultiviewModel``, whose callbacks draw on this module."""
-
-    n_components: int
-    view_shapes: list[tuple[int, ...]]
-
-    @property
-    def linearizes(self) -> bool: ...
-    def predict_views(self, views: Sequence[Any]) -> torch.Tensor: ...
-    def shared(self, views: Sequence[Any]) -> torch.Tensor: ...
-    def linearize(self, views: Sequence[Any]) -> list[Any]: ...
-
-
-def bounded(rows: Rows) -> Rows:
-    """As many of ``rows`` as are cheap to hold at once."""
-    return rows.sample(min(_MAX_ROWS, max(_MIN_ROWS, _MAX_VALUES // rows.row_values)))
-
-
-def _mean(values: np.ndarray) -> np.ndarray:
-    """The mean over the first axis, without gaps; 0 where there are only gaps."""
-    return np.nansum(values, axis=0) / np.maximum((~np.isnan(values)).sum(axis=0), 1)
-
-
-class _Scale:
-    """Standardises (rows, channels) values. Gaps stay NaN, and a constant channel becomes 0."""
-
-    def __init__(self, values: np.ndarray) -> None:
-        self.mean = _mean(values)
-        deviation = np.sqrt(_mean((values - self.mean) ** 2))
-        self.deviation = np.where(deviation > 1e-13 * np.abs(self.mean), deviation, 0)
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        return (values - self.mean) / np.where(self.deviation > 0, self.deviation, np.inf)
-
-
-def column_correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """(A, B) correlations of (rows, A) with (rows, B), each pair on its own rows; 0 if constant."""
-    has_a, has_b = (~np.isnan(first)).astype(float), (~np.isnan(second)).astype(float)
-    a, b = (np.nan_to_num(_Scale(values)(values)) for values in (first, second))
-    count, sum_a, sum_b = np.maximum(has_a.T @ has_b, 1), a.T @ has_b, has_a.T @ b
-    spread = ((a * a).T @ has_b - sum_a**2 / count) * (has_a.T @ (b * b) - sum_b**2 / count)
-    products = a.T @ b - sum_a * sum_b / count
-    return products / np.sqrt(np.where(spread > 1e-9, spread, np.inf))
-
-
-def _flat(views: Sequence[Any]) -> list[Any]:
-    return [None if v is None else torch.as_tensor(v).cpu().flatten(1).numpy() for v in views]
-
-
-def _linearized(model: Model, views: Sequence[Any]) -> list[Any]:
-    return _flat(model.linearize(views) if model.linearizes else views)
-
-
-@torch.no_grad()
-def loadings(model: Model, rows: Rows) -> list[pd.DataFrame]:
-    """For each view, the (channels, K) correlations of its channels with the shared components.
-
-    Channels are linearized first, where the model can do that. The index holds their names.
-    """
-    views = [view.double() for view in bounded(rows).take().views]
-    shared = model.shared(views).cpu().numpy()
-    columns = [f"shared_{k + 1}" for k in range(model.n_components)]
-    return [
-        pd.DataFrame(column_correlations(view, shared), names, columns)
-        for view, names in zip(_linearized(model, views), rows.data.channels, strict=True)
-    ]
+_MIN_ROWS_TO_FORGET = 500
 
 
 class _Axes:
     """At most ``_MAX_AXES`` principal axes of a standardised view. Gaps count as the mean."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self.scale, self.axes = _Scale(values), None
+        self.scale, self.axes = Scale(values), None
         self.loses = min(values.shape) > _MAX_AXES
         if values.shape[1] > _MAX_AXES:
-            from sklearn.utils.extmath import randomized_svd
-
             self.axes = randomized_svd(self(values), _MAX_AXES, n_iter=2, random_state=0)[2].T
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
@@ -214,18 +148,13 @@ class _Regression:
         self.link = _Link(inner, raw, weights)
         step = np.where(np.isnan(raw), np.nan, self.link(inner) - plain)
         counted = weights[:, None] * step
-        self.share = np.clip(_mean(counted * (raw - plain)) / (_mean(counted * step) + 1e-30), 0, 1)
+        self.share = np.clip(
+            known_mean(counted * (raw - plain)) / (known_mean(counted * step) + 1e-30), 0, 1
+        )
 
     def __call__(self, inputs: list[np.ndarray]) -> np.ndarray:
         plain = self.plain(inputs[0])
         return plain + self.share * (self.link(self.bent(inputs[1])) - plain)
-
-
-def _in_time_order(rows: Rows) -> bool:
-    # It needs scikit-learn, which a plain training run should not wait for.
-    from nmca_lightning.evidence.order import looks_serial
-
-    return rows.count >= _MIN_ROWS and looks_serial(rows)
 
 
 class ViewPredictor:
@@ -248,10 +177,10 @@ class ViewPredictor:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Model, rows: Rows, forget: bool = True) -> None:
+    def __init__(self, model: MultiviewModel, rows: Rows, forget: bool = True) -> None:
         self.model, self.names, sample = model, rows.data.names, bounded(rows)
         views, folds = [view.double() for view in sample.take().views], sample.folds().numpy()
-        raw, straight = _flat(views), _linearized(model, views)
+        raw, straight = flat_arrays(views), linearized_arrays(model, views)
         self._axes = [(_Axes(a), _Axes(b)) for a, b in zip(raw, straight, strict=True)]
         features, components = self._features(views)
         present = ~np.isnan(components[..., 0])
@@ -260,7 +189,8 @@ class ViewPredictor:
             for own, has, parts in zip(components, present, features, strict=True)
         ]
         self._regressions: dict[int, _Regression] = {}
-        self.half_lives, forget = [np.inf] * len(views), forget and _in_time_order(rows)
+        self.half_lives = [np.inf] * len(views)
+        forget = forget and rows.count >= _MIN_ROWS_TO_FORGET and looks_serial(rows)
         for target, axes in enumerate(self._axes):
             inputs, usable = self._inputs(features, components, target)
             if not (usable := usable & present[target]).any():
@@ -279,7 +209,11 @@ class ViewPredictor:
         """Each view's raw and linearized features, and the (views, rows, K) components."""
         components, features = self.model.predict_views(views)[1:].cpu().numpy(), []
         for own, raw, straight, (raw_axes, straight_axes) in zip(
-            components, _flat(views), _linearized(self.model, views), self._axes, strict=True
+            components,
+            flat_arrays(views),
+            linearized_arrays(self.model, views),
+            self._axes,
+            strict=True,
         ):
             if raw is None:
                 raw = straight = np.full((len(own), len(raw_axes.scale.mean)), np.nan)
@@ -298,7 +232,7 @@ class ViewPredictor:
         A view that a row lacks takes the features that the row's components imply.
         """
         others = [index for index in range(len(features)) if index != target]
-        absent, shared = np.isnan(components[..., :1]), _mean(components[others])
+        absent, shared = np.isnan(components[..., :1]), known_mean(components[others])
         inputs = [
             np.hstack(
                 [

@@ -1,0 +1,30 @@
+"""Statistics of the columns of arrays that have gaps."""
+
+import numpy as np
+
+
+def known_mean(values: np.ndarray) -> np.ndarray:
+    """The mean over the first axis, without gaps; 0 where there are only gaps."""
+    return np.nansum(values, axis=0) / np.maximum((~np.isnan(values)).sum(axis=0), 1)
+
+
+class Scale:
+    """Standardises (rows, channels) values. Gaps stay NaN, and a constant channel becomes 0."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.mean = known_mean(values)
+        deviation = np.sqrt(known_mean((values - self.mean) ** 2))
+        self.deviation = np.where(deviation > 1e-13 * np.abs(self.mean), deviation, 0)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return (values - self.mean) / np.where(self.deviation > 0, self.deviation, np.inf)
+
+
+def column_correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """(A, B) correlations of (rows, A) with (rows, B), each pair on its own rows; 0 if constant."""
+    has_a, has_b = (~np.isnan(first)).astype(float), (~np.isnan(second)).astype(float)
+    a, b = (np.nan_to_num(Scale(values)(values)) for values in (first, second))
+    count, sum_a, sum_b = np.maximum(has_a.T @ has_b, 1), a.T @ has_b, has_a.T @ b
+    spread = ((a * a).T @ has_b - sum_a**2 / count) * (has_a.T @ (b * b) - sum_b**2 / count)
+    products = a.T @ b - sum_a * sum_b / count
+    return products / np.sqrt(np.where(spread > 1e-9, spread, np.inf))
