@@ -20,6 +20,7 @@ from nmca_lightning.metrics import ComponentCorrelation
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.models.catalog import model_class
 from nmca_lightning.prediction import ViewPredictor
+from nmca_lightning.progress import Progress
 from nmca_lightning.rows import Rows
 from nmca_lightning.views import PairedViews, ViewSet, align_views, pair_views
 
@@ -119,8 +120,11 @@ class SharedComponents(BaseEstimator):
             )
         if not isinstance(self.isa, bool | ISA):
             raise InputError(f"isa must be True, False or an ISA, not {self.isa!r}")
-        fitter = self._fitter()
-        data = pair_views(_as_list(views), groups=groups, min_views=1)
+        with Progress("Fitting", self.progress):
+            self._fit(self._fitter(), pair_views(_as_list(views), groups=groups, min_views=1))
+        return self
+
+    def _fit(self, fitter: Fitter, data: ViewSet) -> None:
         rows = paired_rows(data)
         if self.assess or self.n_components == "auto":
             trial = run_trial(fitter, rows, self.n_components)
@@ -149,7 +153,6 @@ class SharedComponents(BaseEstimator):
             delattr(self, "feature_names_in_")
         if all(data.channels):
             self.feature_names_in_ = [np.array(names, dtype=object) for names in data.channels]
-        return self
 
     def _blocks(self, views: Views) -> Iterator[list[Any]]:
         """The checked views as float64 tensors, a bounded number of rows at a time."""

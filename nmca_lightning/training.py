@@ -10,6 +10,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities import rank_zero_only
 
+from nmca_lightning.callbacks.status import status_line
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.models.closed_form import ClosedFormModel
@@ -73,12 +74,11 @@ def fit_quietly(
             model.begin(data.rows("train"), data.rows("all"), bar)
         model.eval()
         return
+    callbacks = list(options.pop("callbacks", []))
     if not {"max_steps", "max_epochs"} & set(options):
-        options = {
-            "max_epochs": -1,
-            **options,
-            "callbacks": [SelfStopping(), *options.get("callbacks", [])],
-        }
+        options["max_epochs"] = -1
+        callbacks.insert(0, SelfStopping())
+    callbacks += status_line(callbacks, options.get("enable_progress_bar", progress))
     defaults: dict[str, Any] = {
         "accelerator": "cpu",
         "devices": 1,
@@ -90,7 +90,7 @@ def fit_quietly(
         "limit_val_batches": 0,
     }
     with quiet_lightning():
-        trainer = Trainer(**{**defaults, **options})
+        trainer = Trainer(callbacks=callbacks, **{**defaults, **options})
         try:
             trainer.fit(model, datamodule=data)
         except SystemExit:

@@ -2,6 +2,7 @@
 
 from nmca_lightning.callbacks.figures import Figures
 from nmca_lightning.callbacks.procrustes import ProcrustesUpdate
+from nmca_lightning.callbacks.status import StatusLine
 from nmca_lightning.callbacks.writer import ComponentWriter
 
-__all__ = ["ComponentWriter", "Figures", "ProcrustesUpdate"]
+__all__ = ["ComponentWriter", "Figures", "ProcrustesUpdate", "StatusLine"]

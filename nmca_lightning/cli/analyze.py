@@ -10,12 +10,10 @@ from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
-from threading import Event, Thread
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 from lightning import Trainer
-from tqdm import tqdm
 
 from nmca_lightning.datamodules import FileViews, MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
@@ -23,6 +21,7 @@ from nmca_lightning.estimator import SharedComponents
 from nmca_lightning.isa.estimator import ISA
 from nmca_lightning.models.catalog import model_class
 from nmca_lightning.outputs import check_free
+from nmca_lightning.progress import Progress
 from nmca_lightning.readers.meeg import is_recording
 from nmca_lightning.readers.source import Source
 from nmca_lightning.report import FILES, Analysis, write_results
@@ -124,24 +123,6 @@ def _noting() -> Iterator[list[str]]:
         logger.removeFilter(is_new)
 
 
-@contextmanager
-def _waiting(title: str) -> Iterator[None]:
-    """Show the time spent on work that cannot count its own steps, from two seconds on."""
-    done = Event()
-    with tqdm(desc=title, delay=2, leave=False, bar_format="{desc} [{elapsed}]") as line:
-
-        def tick() -> None:
-            while not done.wait(1):
-                line.update()
-
-        (clock := Thread(target=tick, daemon=True)).start()
-        try:
-            yield
-        finally:
-            done.set()
-            clock.join()
-
-
 def run() -> None:
     arguments = sys.argv[2:]
     config = _parse(_parser(), arguments)
@@ -155,10 +136,11 @@ def run() -> None:
             source = resolve_name(config.data.class_path)(**config.data.get("init_args", {}))
         else:
             source = reader(config.paths, **reading)
-        with _waiting("Reading"):
+        with Progress("Reading", shown=True):
             data = source.data
         sizes = ", ".join(f"{n} ({s})" for n, s in zip(data.names, data.shapes, strict=True))
         print(f"Fitting {len(data):,} rows; views and their channels: {sizes}", file=sys.stderr)
-        analysis = Analysis(fit.fit(data), source, settings, notes)
+        with Progress("Analyzing", shown=True):
+            analysis = Analysis(fit.fit(data), source, settings, notes)
     write_results(analysis, out, config.overwrite, progress=True)
     print(*analysis.summary["verdict"], f"Wrote {out / FILES[0]}", sep="\n")

@@ -6,6 +6,7 @@ from importlib import import_module
 
 from nmca_lightning import __version__
 from nmca_lightning.errors import InputError
+from nmca_lightning.progress import Progress
 
 # Each subcommand's module in this package, and its line in the help.
 COMMANDS = {
@@ -26,8 +27,10 @@ def main() -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(sys.argv[1:2]).command
+    with Progress("Starting", shown=sys.stderr.isatty()):
+        module = import_module(f"nmca_lightning.cli.{COMMANDS[command][0]}")
     try:
-        import_module(f"nmca_lightning.cli.{COMMANDS[command][0]}").run()
+        module.run()
     except ValueError as error:
         # jsonargparse wraps what a constructor raises.
         cause: BaseException | None = error

@@ -11,14 +11,17 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
 
 from nmca_lightning.callbacks import ComponentWriter
+from nmca_lightning.callbacks.status import status_line
 from nmca_lightning.checkpoints import KEY, read_checkpoint
 from nmca_lightning.datamodules import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import MultiviewModel
 from nmca_lightning.models.catalog import saved_class
 from nmca_lightning.outputs import TableWriter
+from nmca_lightning.progress import Progress
 from nmca_lightning.training import PATIENCE, SelfStopping, quiet_lightning
 
 
@@ -61,19 +64,19 @@ class MultiviewCLI(LightningCLI):
             TableWriter(config.out, 0, config.overwrite)
         self.config_init = self.parser.instantiate_classes(self.config)
         self.datamodule = self._get(self.config_init, "data")
-        self.model = self._model(self._get(self.config_init, "model"), config.ckpt_path)
+        first = not getattr(rank_zero_only, "rank", 0)
+        with Progress("Reading", first and config.trainer.enable_progress_bar is not False):
+            self.model = self._model(self._get(self.config_init, "model"), config.ckpt_path)
         self.trainer = self._trainer(config)
 
     def _model(self, spec: Any, path: str | Path | None) -> MultiviewModel:
         kind = None if spec is None else resolve_name(spec.class_path)
-        given = {} if spec is None else dict(vars(spec.init_args)) if "init_args" in spec else {}
+        given = dict(vars(spec.init_args)) if kind and "init_args" in spec else {}
         if path is None:
-            if self.subcommand != "fit" or kind is None:
-                raise InputError(
-                    f"{self.subcommand} needs --ckpt_path"
-                    if self.subcommand != "fit"
-                    else "fit needs --model"
-                )
+            if self.subcommand != "fit":
+                raise InputError(f"{self.subcommand} needs --ckpt_path")
+            if kind is None:
+                raise InputError("fit needs --model")
             return kind(self.datamodule.view_shapes, **given)
         checkpoint = read_checkpoint(path)
         saved, own = checkpoint[KEY]["arguments"], {}
@@ -94,6 +97,7 @@ class MultiviewCLI(LightningCLI):
         settings = self._get(self.config_init, "trainer")
         given = settings.callbacks or []
         callbacks = list(given) if isinstance(given, list) else [given]
+        callbacks += status_line(callbacks, settings.enable_progress_bar)
         options: dict[str, Any] = {}
         if settings.logger is None:
             options["logger"] = TensorBoardLogger(
