@@ -1,14 +1,16 @@
 """Held-out correlation of the default model beside ridge CCA's, on real data.
 
-Usage: python benchmarks/real.py DATA_FOLDER [--splits 5]
+Usage: python benchmarks/real.py DATA_FOLDER [--splits 5] [--every-set]
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import numpy as np
 
 from nmca_lightning import SharedComponents, read_views
+from nmca_lightning.datamodules import MNEViews
 
 
 def data_sets(root):
@@ -41,11 +43,30 @@ def scores(views, k, train):
     return [fit.score([view[~train] for view in views]) for fit in fits]
 
 
+def fit_every_set(root):
+    """The estimator with every default, on the multiview files as they come."""
+    sets = {path.name: read_views(path) for path in sorted((root / "multiview_mat").glob("*.mat"))}
+    sets["nutrimouse"] = read_views(data_sets(root)["nutrimouse"][0])
+    sets["CITE-seq"] = read_views(data_sets(root)["CITE-seq"][0])
+    sets |= {path.name: MNEViews(path).data for path in (root / "meg_eeg_sample").glob("*.fif*")}
+    for name, views in sets.items():
+        start = time.process_time()
+        fit = SharedComponents().fit(views)
+        print(
+            f"{name:36}{sum(fit.n_features_in_):6} channels, K = {fit.n_components_:2}, first "
+            f"correlation {fit.correlations_[0]:.2f}, {time.process_time() - start:5.1f} CPU s",
+            flush=True,
+        )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
     parser.add_argument("--splits", type=int, default=5)
+    parser.add_argument("--every-set", action="store_true", help=fit_every_set.__doc__)
     args = parser.parse_args()
+    if args.every_set:
+        parser.exit(fit_every_set(args.root))
     print(f"{'':20}spline    CCA  worst difference")
     views = air_quality(args.root)
     for share in (0.8, 0.7, 0.6, 0.5, 0.3):
