@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from nmca_lightning.errors import InputError
-from nmca_lightning.splits import codes, fold_numbers
+from nmca_lightning.notices import notify
+from nmca_lightning.splits import Split, codes, fold_numbers, random_split
 from nmca_lightning.views import ViewSet
 
 _BLOCK_VALUES = 2**21
@@ -62,6 +63,10 @@ class Rows:
     def _classes(self) -> np.ndarray | None:
         return None if self.data.labels is None else codes(self.data.labels[self.index])
 
+    @property
+    def _groups(self) -> np.ndarray | None:
+        return None if self.data.groups is None else self.data.groups[self.index]
+
     def take(self, positions: np.ndarray | None = None) -> Batch:
         """Fetch the rows at rising ``positions``, or all of them."""
         if positions is None:
@@ -81,10 +86,14 @@ class Rows:
         positions = np.random.default_rng(0).choice(self.count, limit, replace=False)
         return Rows(self.data, self.index[np.sort(positions)])
 
+    def split(self, val_fraction: float, test_fraction: float, seed: int) -> Split:
+        """These rows in three random parts, with no group in two."""
+        parts = random_split(self.count, val_fraction, test_fraction, seed, self._groups)
+        return Split(self.index[parts.train], self.index[parts.val], self.index[parts.test])
+
     def folds(self) -> Tensor:
         """(rows,) the cross-validation fold of each row."""
-        groups = None if self.data.groups is None else self.data.groups[self.index]
-        return torch.from_numpy(fold_numbers(self.count, groups))
+        return torch.from_numpy(fold_numbers(self.count, self._groups))
 
     def fingerprint(self) -> str:
         """A digest of which rows these are and of a sample of their values."""
@@ -92,6 +101,16 @@ class Rows:
         for view in self.sample(64).take().views:
             digest.update(view.float().numpy().tobytes())
         return digest.hexdigest()
+
+
+def paired_rows(data: ViewSet) -> Rows:
+    """The rows that have two views or more, and so can be fitted."""
+    if data.paired is None:
+        return Rows(data, np.arange(len(data)))
+    if not len(data.paired):
+        raise InputError(f"No row has two views, out of {', '.join(data.names)}")
+    notify(f"{len(data) - len(data.paired)} rows have one view; they serve only for prediction")
+    return Rows(data, data.paired)
 
 
 @runtime_checkable

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from nmca_lightning.errors import InputError
 from nmca_lightning.gaps import rows_present
 from nmca_lightning.notices import notify, some
-from nmca_lightning.pairing import check_row_counts, match_rows
+from nmca_lightning.pairing import match_rows
 from nmca_lightning.streams import Stream, check_size, edit
 from nmca_lightning.tables import Table, find_shared_ids, index_keys
 from nmca_lightning.view import UNNAMED, View
@@ -122,15 +122,11 @@ def _as_views(given: Sequence[Any], names: Sequence[str]) -> list[View]:
     return views
 
 
-def check_view(view: ArrayLike, name: str, allow_missing: bool = False) -> np.ndarray:
-    """Return ``view`` as a (rows, *shape) array of real numbers: finite, or NaN if allowed."""
+def check_view(view: ArrayLike, name: str) -> np.ndarray:
+    """Return ``view`` as a (rows, *shape) array of finite real numbers."""
     (checked,) = _as_views([view], [name])
-    rows_present(checked, allow_missing)
+    rows_present(checked, allow_missing=False)
     return np.asarray(checked)
-
-
-def check_pairing(views: Sequence[Any], names: Sequence[str]) -> None:
-    check_row_counts([view.shape[0] for view in views], names)
 
 
 def _per_row(values: Any, name: str) -> View:

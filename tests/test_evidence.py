@@ -12,11 +12,11 @@ from nmca_lightning import SharedComponents, read_views
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence import theory_conditions
-from nmca_lightning.evidence.fitter import paired_rows
 from nmca_lightning.evidence.marks import mark_components
 from nmca_lightning.evidence.order import looks_serial
 from nmca_lightning.evidence.plan import plan_folds
 from nmca_lightning.evidence.significance import run_tests
+from nmca_lightning.rows import paired_rows
 from nmca_lightning.views import pair_views
 
 

@@ -9,9 +9,8 @@ from lightning import LightningDataModule
 
 from nmca_lightning.datamodules.batches import OrderedBatches, TrainingBatches
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify
-from nmca_lightning.rows import Rows
-from nmca_lightning.splits import Split, random_split
+from nmca_lightning.rows import Rows, paired_rows
+from nmca_lightning.splits import Split
 from nmca_lightning.views import ViewSet
 
 
@@ -46,17 +45,7 @@ class MultiviewDataModule(LightningDataModule, ABC):
 
     def make_split(self) -> Split:
         """Choose each part's rows. Called once."""
-        rows, groups = self.data.paired, self.data.groups
-        fractions = self.val_fraction, self.test_fraction
-        if rows is None:
-            return random_split(len(self.data), *fractions, self.seed, groups)
-        if not len(rows):
-            raise InputError(f"No row has two views, out of {', '.join(self.data.names)}")
-        notify(f"{len(self.data) - len(rows)} rows have one view; they serve only for prediction")
-        split = random_split(
-            len(rows), *fractions, self.seed, None if groups is None else groups[rows]
-        )
-        return Split(rows[split.train], rows[split.val], rows[split.test])
+        return paired_rows(self.data).split(self.val_fraction, self.test_fraction, self.seed)
 
     @cached_property
     def data(self) -> ViewSet:

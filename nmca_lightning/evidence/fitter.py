@@ -11,7 +11,7 @@ from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.models.closed_form import ClosedFormModel
 from nmca_lightning.rows import Rows
-from nmca_lightning.splits import Split, random_split
+from nmca_lightning.splits import Split
 from nmca_lightning.training import fit_quietly
 from nmca_lightning.views import ViewSet
 
@@ -19,32 +19,19 @@ _VALIDATION_FRACTION = 0.15
 _WRITERS = (Checkpoint, DeviceStatsMonitor, LearningRateMonitor)
 
 
-class _AllRows(MultiviewDataModule):
-    def __init__(self, data: ViewSet, val_fraction: float = 0, seed: int = 0) -> None:
-        super().__init__(val_fraction=val_fraction, test_fraction=0, seed=seed)
-        self._given = data
-
-    def load(self) -> ViewSet:
-        return self._given
-
-
-class _ChosenRows(_AllRows):
+class _ChosenRows(MultiviewDataModule):
     def __init__(self, rows: Rows, val_fraction: float, seed: int) -> None:
-        super().__init__(rows.data, val_fraction, seed)
+        super().__init__(val_fraction=val_fraction, test_fraction=0, seed=seed)
         self._rows = rows
 
+    def load(self) -> ViewSet:
+        return self._rows.data
+
     def make_split(self) -> Split:
-        index, groups = self._rows.index, self.data.groups
-        if not self.val_fraction:
-            return Split(index, index[:0], index[:0])
-        groups = None if groups is None else groups[index]
-        split = random_split(len(index), self.val_fraction, 0, self.seed, groups)
-        return Split(index[split.train], index[split.val], index[:0])
-
-
-def paired_rows(data: ViewSet) -> Rows:
-    """The rows that have two views or more."""
-    return _AllRows(data).rows("train")
+        if self.val_fraction:
+            return self._rows.split(self.val_fraction, 0, self.seed)
+        index = self._rows.index
+        return Split(index, index[:0], index[:0])
 
 
 @dataclass(frozen=True)
