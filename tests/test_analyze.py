@@ -72,6 +72,14 @@ def test_options_reach_the_data_the_model_and_isa(nmca):
     assert (summary()["n_rows"], summary()["isa"]["groups"]) == (1000, [[0], [1]])
 
 
+def test_data_may_be_a_class_in_the_working_folder(nmca):
+    Path("own_data.py").write_text(
+        "from nmca_lightning.datamodules import Synthetic\nclass Own(Synthetic): ..."
+    )
+    nmca("analyze --data own_data.Own --data.n_held_out 0 --model cca --n_components 1 --out out")
+    assert summary()["n_rows"] == 1000
+
+
 def test_existing_files_are_refused_before_the_fit(nmca, source, monkeypatch):
     Path("out").mkdir()
     for name in ("loadings.csv", "notes.txt"):

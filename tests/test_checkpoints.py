@@ -206,7 +206,9 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(make):
 def test_a_run_that_stopped_by_itself_gains_no_step_when_resumed(nmca):
     fit = "fit --data Synthetic --data.n_samples 80 --data.n_held_out 40 --patience 1"
     nmca(f"{fit} --model DCCA --model.hidden [4]")
-    nmca(f"{fit} --ckpt_path lightning_logs/version_0/checkpoints/last.ckpt")
+    printed = nmca(f"{fit} --ckpt_path lightning_logs/version_0/checkpoints/last.ckpt")
+    assert "nothing was trained" in printed
+    assert "Saved" not in printed
     steps = {torch.load(path)["global_step"] for path in Path().rglob("last.ckpt")}
     assert len(steps) == 1
 

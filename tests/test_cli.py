@@ -104,6 +104,9 @@ def test_the_saved_config_repeats_a_run(nmca):
         ("test --model CCA", "test needs --ckpt_path"),
         ("test --ckpt_path absent.ckpt", "Cannot read the checkpoint"),
         ("fit --model CCA --model.n_components 6", "only 5 channels"),
+        ("fit --model spline --model.n_components 6", "only 5 channels"),
+        ("fit --model=cca --model.n_components 6", "only 5 channels"),
+        ("fit --model CCA --trainer.max_epochs -2", "max_epochs"),
         ("fit --model CCA --data.batch_size 1", "batch_size must be at least 2"),
     ],
 )

@@ -8,6 +8,7 @@ from functools import wraps
 from pathlib import Path
 from pkgutil import resolve_name
 from string import Template
+from unittest.mock import patch
 
 import mne
 import numpy as np
@@ -97,7 +98,6 @@ def small(monkeypatch, tmp_path):
 
     monkeypatch.setattr(Digits, "load", few_digits)
     monkeypatch.setattr(Trainer, "__init__", few_steps)
-    monkeypatch.syspath_prepend(tmp_path)
     pyplot.switch_backend("agg")
     yield
     pyplot.close("all")
@@ -127,7 +127,9 @@ def test_examples_run(page, nmca):
             Path(file[1]).write_text(text)
             importlib.invalidate_caches()
         elif language == "python":
-            exec(compile(text, f"an example in {page.name}", "exec"), names)
+            # Python looks for modules in the working folder; the command line must do so itself.
+            with patch.object(sys, "path", [str(Path.cwd()), *sys.path]):
+                exec(compile(text, f"an example in {page.name}", "exec"), names)
         elif language == "sh":
             run_shell(text, variables, nmca)
         else:

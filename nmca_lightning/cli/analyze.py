@@ -125,6 +125,9 @@ def _noting() -> Iterator[list[str]]:
 
 def run() -> None:
     arguments = sys.argv[2:]
+    if any(word.startswith("--data") for word in arguments):
+        # It may name a module in the user's folder.
+        sys.path.append(str(Path.cwd()))
     config = _parse(_parser(), arguments)
     reader, fit, out = _reader(config), _estimator(config), Path(config.out).expanduser()
     check_free(out, FILES, config.overwrite)

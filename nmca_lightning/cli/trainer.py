@@ -2,6 +2,7 @@
 
 import sys
 from inspect import signature
+from itertools import pairwise
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -12,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from nmca_lightning.callbacks import ComponentWriter
 from nmca_lightning.callbacks.status import status_line
@@ -19,7 +21,7 @@ from nmca_lightning.checkpoints import KEY, read_checkpoint
 from nmca_lightning.datamodules import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import MultiviewModel
-from nmca_lightning.models.catalog import saved_class
+from nmca_lightning.models.catalog import MODELS, saved_class
 from nmca_lightning.outputs import TableWriter
 from nmca_lightning.progress import Progress
 from nmca_lightning.training import PATIENCE, SelfStopping, quiet_lightning
@@ -33,6 +35,8 @@ def _defaults(kind: type) -> dict[str, Any]:
 
 class MultiviewCLI(LightningCLI):
     """Widths come from the data. Given a checkpoint, the model and its settings come from there."""
+
+    _resumed_at: int | None = None
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(Trainer, "trainer")
@@ -54,6 +58,18 @@ class MultiviewCLI(LightningCLI):
             parser.add_argument("--out", type=str | None, default=None, help=summary)
             parser.add_argument("--overwrite", action="store_true", help="Replace that file.")
         return parser
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """``--model`` also takes the names that ``analyze`` and the estimator use."""
+        words = []
+        for word in sys.argv[1:]:
+            words += word.split("=", 1) if word.startswith("--model=") else [word]
+        self.config = parser.parse_args(
+            [
+                MODELS[word].__name__ if before == "--model" and word in MODELS else word
+                for before, word in pairwise(["", *words])
+            ]
+        )
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would take class paths from the file here; ``_model`` reads it instead."""
@@ -79,6 +95,7 @@ class MultiviewCLI(LightningCLI):
                 raise InputError("fit needs --model")
             return kind(self.datamodule.view_shapes, **given)
         checkpoint = read_checkpoint(path)
+        self._resumed_at = checkpoint.get("global_step")
         saved, own = checkpoint[KEY]["arguments"], {}
         if (
             any(encoder["name"] is None for encoder in saved.get("encoder", []))
@@ -139,6 +156,9 @@ class MultiviewCLI(LightningCLI):
     def after_fit(self) -> None:
         correlations = " ".join(f"{value:.3f}" for value in self.model.record.held_out)
         self.trainer.print(f"Held-out correlation of each component: {correlations}")
+        if (step := self.trainer.global_step) == self._resumed_at:
+            self.trainer.print(f"The run had ended at step {step}, so nothing was trained")
+            return
         for keeper in self.trainer.checkpoint_callbacks:
             if path := getattr(keeper, "best_model_path", ""):
                 self.trainer.print(f"Saved {path}")
@@ -147,16 +167,19 @@ class MultiviewCLI(LightningCLI):
 def run() -> None:
     # A class_path may name a module in the user's folder, as it can under `python -m`.
     sys.path.append(str(Path.cwd()))
-    with quiet_lightning():
-        MultiviewCLI(
-            seed_everything_default=0,
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-            save_config_kwargs={"overwrite": True},
-            parser_kwargs={"prog": "nmca"},
-            trainer_defaults={
-                "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
-                "devices": 1,
-                "enable_model_summary": False,
-            },
-        )
+    try:
+        with quiet_lightning():
+            MultiviewCLI(
+                seed_everything_default=0,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+                save_config_kwargs={"overwrite": True},
+                parser_kwargs={"prog": "nmca"},
+                trainer_defaults={
+                    "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
+                    "devices": 1,
+                    "enable_model_summary": False,
+                },
+            )
+    except MisconfigurationException as error:
+        raise InputError(" ".join(str(error).split())) from error
