@@ -116,6 +116,14 @@ def test_a_mistake_ends_with_one_line(nmca, line, message):
         nmca(f"{command} {DATA} {options}")
 
 
+def test_a_models_help_lists_its_arguments_and_not_all_of_torch(nmca, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        nmca("fit --model.help NMCA")
+    printed = capsys.readouterr().out
+    assert "--model.random_start" in printed
+    assert "torch.nn.ReLU" not in printed
+
+
 def test_encoders_are_listed(nmca):
     assert {"channelwise", "mlp", "conv"} <= {
         row.split()[0] for row in nmca("encoders").splitlines()

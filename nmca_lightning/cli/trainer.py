@@ -1,7 +1,11 @@
 """``nmca fit | validate | test | predict``."""
 
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from inspect import signature
+from io import StringIO
 from itertools import pairwise
 from pathlib import Path
 from pkgutil import resolve_name
@@ -31,6 +35,18 @@ def _defaults(kind: type) -> dict[str, Any]:
     """A model's default arguments, with those that it passes on to its bases."""
     bases = [base for base in reversed(kind.__mro__) if issubclass(base, MultiviewModel)]
     return {name: p.default for base in bases for name, p in signature(base).parameters.items()}
+
+
+@contextmanager
+def _without_torch_modules() -> Iterator[None]:
+    """The help on ``encoder`` would list every torch module there is, over hundreds of lines."""
+    printed = StringIO()
+    try:
+        with redirect_stdout(printed):
+            yield
+    finally:
+        listing = r",\s+known\s+subclasses:\s+torch\.nn\.Module,[^)]*"
+        print(re.sub(listing, "", printed.getvalue()), end="")
 
 
 class MultiviewCLI(LightningCLI):
@@ -64,12 +80,12 @@ class MultiviewCLI(LightningCLI):
         words = []
         for word in sys.argv[1:]:
             words += word.split("=", 1) if word.startswith("--model=") else [word]
-        self.config = parser.parse_args(
-            [
-                MODELS[word].__name__ if before == "--model" and word in MODELS else word
-                for before, word in pairwise(["", *words])
-            ]
-        )
+        words = [
+            MODELS[word].__name__ if before == "--model" and word in MODELS else word
+            for before, word in pairwise(["", *words])
+        ]
+        with _without_torch_modules() if "--model.help" in words else nullcontext():
+            self.config = parser.parse_args(words)
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would take class paths from the file here; ``_model`` reads it instead."""
