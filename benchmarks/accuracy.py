@@ -1,6 +1,6 @@
 """The default model's dist on simulated views, through the estimator.
 
-Usage: python benchmarks/accuracy.py [--seeds 30] [--first-seed 5000] [CASE ...]
+Usage: python benchmarks/accuracy.py [--seeds 30] [--first-seed 6000] [CASE ...]
 """
 
 import argparse
@@ -132,7 +132,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}".replace("%", "%%"))
     parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--first-seed", type=int, default=5000)
+    parser.add_argument("--first-seed", type=int, default=6000)
     parser.add_argument("--each", action="store_true", help="print every seed's result")
     args = parser.parse_args()
     print("median / mean / 90th percentile / worst")
@@ -147,4 +147,5 @@ if __name__ == "__main__":
             figures = " / ".join(
                 f"{v:.2g}" for v in (np.median(x), x.mean(), np.quantile(x, 0.9), x.max())
             )
-            print(f"{case:10} {key:16} {figures}", flush=True)
+            over = "" if "seconds" in key else f", {np.sum(x > 0.035)} over 0.035"
+            print(f"{case:10} {key:16} {figures}{over}", flush=True)

@@ -18,9 +18,6 @@ from nmca_lightning.datamodules import NoisyMNIST
 from nmca_lightning.models.catalog import MODELS
 from nmca_lightning.training import fit_quietly
 
-# Chosen on validation rows. From random weights, a U that moves every 100 steps is too slow.
-OPTIONS = {"nmca": {"procrustes_every": 10}}
-
 
 def write_mnist(table: np.ndarray, root: Path) -> None:
     """Lay out (images, 785) pixels and labels as MNIST's files; every fifth is a test image."""
@@ -37,7 +34,7 @@ def write_mnist(table: np.ndarray, root: Path) -> None:
 def accuracies(name: str, data: NoisyMNIST, **trainer: int) -> list[float]:
     """Per cent of test rows right, from each view's own ten components."""
     torch.manual_seed(data.seed)
-    model = MODELS[name](data.view_shapes, 10, **OPTIONS.get(name, {}))
+    model = MODELS[name](data.view_shapes, 10)
     fit_quietly(model, data, **trainer)
     train, test = data.split.train, data.split.test
     with torch.no_grad():

@@ -173,3 +173,11 @@ def test_an_encoder_that_gives_a_constant_is_reported():
 def test_unusable_settings_are_explained(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_an_encoder_of_ones_own_aims_at_shared_components_from_the_first_step():
+    data = Synthetic(300, distortion="none", scir_db=0, n_held_out=50)
+    model = NMCA([5, 5], 2, encoder=nn.Linear(5, 4))
+    fit_quietly(model, data, max_steps=1)
+    first_source = data.rows("train").take().sources[:, 0].numpy()
+    assert abs(pearsonr(model.target[:, 0].numpy(), first_source).statistic) > 0.8

@@ -119,3 +119,19 @@ def test_real_digits_do_no_worse_than_linear_cca():
     train, fresh = halves([view[order] for view in Digits().data.views[:2]], 1500)
     spline, linear = (SharedComponents(5, m).fit(train).score(fresh) for m in ("spline", "cca"))
     assert spline > linear - 0.01 > 0.75
+
+
+@pytest.mark.parametrize(
+    ("seed", "options"),
+    [
+        (3015, {"n_samples": 500}),
+        (3086, {"n_samples": 500}),
+        (3042, {"distortion": "cubic", "sources": "gaussian", "n_components": 3}),
+    ],
+    ids=["local minimum", "spike", "nearly singular mixture"],
+)
+def test_a_stuck_fit_finds_its_way_out(seed, options):
+    data = Synthetic(seed=seed, n_held_out=500, **options)
+    *views, sources = (part[: data.n_samples] for part in (*data.data.views, data.data.sources))
+    found = SharedComponents(data.n_components, assess=False).fit(views).shared(views)
+    assert dist(found, sources) < 0.1

@@ -24,6 +24,7 @@ from nmca_lightning.solvers.linear import Directions, pilot_rows
 # By how much a kernel must beat the splines' held-out correlation to show that channels mix.
 _KERNEL_MARGIN = 0.02
 _KERNEL_RIDGE = 1.0
+_LANDMARKS = 400
 
 
 def _ends_in_components(tower: Tower) -> bool:
@@ -56,7 +57,8 @@ class NMCA(GradientModel):
         super().__init__(view_shapes, n_components, **kwargs)
         ProcrustesUpdate(procrustes_every)
         self.target: Tensor | None = None
-        self._kernel_start: tuple[Tensor, Directions] | None = None
+        self._first_sum: Tensor | None = None
+        self._kernel_maps: Directions | None = None
         if self.starts:
             self.fronts = nn.ModuleList(ChannelCurves(width) for width in self.widths)
 
@@ -76,12 +78,15 @@ class NMCA(GradientModel):
 
     def start(self, rows: Rows, progress: Progress) -> None:
         if not self.starts:
-            return super().start(rows, progress)
+            super().start(rows, progress)
+            if not self.hparams["random_start"]:
+                # The U of random networks takes dozens of updates to become a useful target.
+                self._aim_at(self._fit_kernel(rows, progress), rows)
+            return
         spline = fit_curves(self.curves, rows, self.n_components, progress)
         may_choose = all(choice == "auto" for choice in self.choices) and spline.typical is None
         if may_choose or not self.channelwise:
-            kernel = KCCA(self.view_shapes, self.n_components, bandwidth=1.0, ridge=_KERNEL_RIDGE)
-            kernel.prepare(pilot_rows(rows), progress)
+            kernel = self._fit_kernel(rows, progress)
             gain = torch.tensor(kernel.record.held_out).mean() - spline.held_out.mean()
             if may_choose and (gain > _KERNEL_MARGIN or sum(self.widths) > rows.count):
                 self.build_towers("mlp")
@@ -89,12 +94,22 @@ class NMCA(GradientModel):
                 if spline.prior is not None and spline.typical is None:
                     # Curves that only roughly fit squeeze away detail that an MLP could use.
                     spline = fit_curves(self.curves, rows, self.n_components, progress, bend=False)
-                self._kernel_start = self._follow(kernel, rows)
+                self._aim_at(kernel, rows)
+                self._kernel_maps = self._nearest_maps(kernel, rows)
         self.start_towers(spline.directions)
 
-    def _follow(self, kernel: KCCA, rows: Rows) -> tuple[Tensor, Directions]:
-        """The kernel fit's summed components on all rows, and the linear maps nearest to them."""
-        summed = torch.cat([kernel.aligned(block.views).nanmean(dim=0) for block in rows])
+    def _fit_kernel(self, rows: Rows, progress: Progress) -> KCCA:
+        landmarks = max(_LANDMARKS, 2 * self.n_components)
+        kernel = KCCA(self.view_shapes, self.n_components, landmarks, 1.0, ridge=_KERNEL_RIDGE)
+        kernel.prepare(pilot_rows(rows), progress)
+        return kernel
+
+    def _aim_at(self, kernel: KCCA, rows: Rows) -> None:
+        """Have the first U come from the kernel fit's components."""
+        self._first_sum = torch.cat([kernel.aligned(block.views).nanmean(dim=0) for block in rows])
+
+    def _nearest_maps(self, kernel: KCCA, rows: Rows) -> Directions:
+        """The linear maps that best follow the kernel fit's components."""
         sample = rows.sample(2000).take().views
         target, weights = solve_procrustes(kernel.aligned(sample).nanmean(dim=0)), []
         for front, view in zip(self.fronts, sample, strict=True):
@@ -102,18 +117,18 @@ class NMCA(GradientModel):
             scaled = front(view)
             gram = scaled @ scaled.T + len(view) * torch.eye(len(view))
             weights.append(scaled.T @ torch.linalg.solve(gram, target))
-        return summed, Directions(weights, [target[0] * 0] * len(weights))
+        return Directions(weights, [target[0] * 0] * len(weights))
 
     def after_start_is_judged(self) -> None:
-        if self._kernel_start is not None:
-            self.start_towers(self._kernel_start[1])
+        if self._kernel_maps is not None:
+            self.start_towers(self._kernel_maps)
             self.average = Average(self.towers.parameters(), self.recipe.averaging_steps)
-            self._kernel_start = None
+        self._first_sum = self._kernel_maps = None
 
     def summed_embeddings(self, rows: Rows) -> Tensor:
         """(rows, K) the sum over views of B f, which equation 19 turns into U."""
-        if self._kernel_start is not None and self.global_step == 0:
-            return self._kernel_start[0]
+        if self._first_sum is not None and self.global_step == 0:
+            return self._first_sum
         return gather_rows(self.embed_share(rows).nanmean(dim=1)) * len(self.widths)
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:

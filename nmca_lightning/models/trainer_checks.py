@@ -25,6 +25,11 @@ def check_trainer(trainer: Trainer) -> None:
             f"{type(strategy).__name__} splits the weights among processes, but each process must "
             "encode its rows on its own to solve for U and the alignment. Use strategy='ddp'"
         )
+    if getattr(strategy, "_start_method", "popen") != "popen":
+        raise InputError(
+            "Spawned and forked processes hand back only weights, without the choice of networks "
+            "or the record of the fit. Use strategy='ddp' from a script or the command line"
+        )
     if trainer.precision not in _PRECISIONS:
         raise InputError(
             f"precision={trainer.precision!r} rounds the data before it is scaled, and tesla round "

@@ -50,6 +50,9 @@ FINE_STOPS = [
     (40, Prior(0, 0.1, 1)),
     *[(64, Prior(0, 0.1, 1))] * 5,
 ]
+# Of the free starts at each stop. A nearly singular mixture shows its last component only to
+# curves that are both fine and hardly penalised.
+FREE_STIFFNESSES = {0: (1e-4,), 1: (1e-4, 1e-6), 2: (1e-4, 1e-6, 1e-9), 3: (1e-9,)}
 # Other ways through the first stops, for a fit that is stuck. Each gives the spare components that
 # shape the first curves, so that a weak true one is among them, and a factor on the anchor.
 DETOURS = [(2, 1), (1, 10)]
@@ -247,9 +250,9 @@ class _Path:
             starts = [curves.steps]
             if index == 0:
                 starts = [minimise(Objective(data, FINE_START, floors), curves.steps).steps]
-            stuck = index in (1, 2) and _is_lopsided(floors)
+            stuck = _is_lopsided(floors) and (index < 3 or floors.max() > FLOOR * POOR)
             if curves.steps.numel() <= DIRECT_LIMIT and (index == 0 or stuck):
-                stiffnesses = (1e-4, 1e-6) if stuck else (1e-4,)
+                stiffnesses = FREE_STIFFNESSES.get(index, ())
                 starts += [free_start(data, starts[0], self.n_components, s) for s in stiffnesses]
             points = [minimise(Objective(data, prior, floors), steps) for steps in starts]
             fit = self.settle(replace(fit, prior=prior), data, min(points, key=lambda p: p.cost))
