@@ -3,7 +3,7 @@
 Each of the peer's models takes its setting from the validation rows' correlation. The figures are
 the test rows' spectral-clustering accuracy, averaged over views, and their correlation.
 
-Usage: python benchmarks/clustering.py DATA_FOLDER [--splits 3]
+Usage: python benchmarks/clustering.py DATA_FOLDER [--splits 3] [--sets MSRC]
 """
 
 import argparse
@@ -26,7 +26,7 @@ from nmca_lightning.models import NMCA
 from nmca_lightning.training import fit_quietly
 
 # Each file's labels. The peer takes no missing views, so only whole rows are used.
-SETS = {"MSRC": "Y", "Handwritten_fea": "Y", "NGs_Per0.5": "truelabel"}
+SETS = {"MSRC": "Y", "Handwritten_fea": "Y", "NGs_Per0.5": "truelabel/1"}
 # The peer's kernel and spline problems grow with the cube of these.
 MOST_KERNEL_ROWS, MOST_SPLINE_CHANNELS = 4000, 700
 
@@ -71,10 +71,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
     parser.add_argument("--splits", type=int, default=3)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     args = parser.parse_args()
-    for name, variable in SETS.items():
+    for name in args.sets:
         path = args.root / "multiview_mat" / f"{name}.mat"
-        data = read_views(path, labels=f"{path}:{variable}").data
+        data = read_views(path, labels=f"{path}:{SETS[name]}").data
         whole = ~np.isnan(np.hstack(data.views)).any(axis=1)
         results = defaultdict(list)
         for seed in range(args.splits):

@@ -41,11 +41,13 @@ def last_checkpoint(folder):
 
 
 def run(model, folder, kill_after=None):
-    """Start or resume the run in ``folder``, and return how long it lived."""
+    """Start or resume the run in ``folder``, and return how long it outlived its first checkpoint."""
     resume = [f"--ckpt_path={path}"] if (path := last_checkpoint(folder)) else []
     arguments = [*model.split(), *DATA.split(), f"--trainer.default_root_dir={folder}", *resume]
     process = PROCESSES.Process(target=fit, args=(arguments,))
     process.start()
+    while process.is_alive() and not last_checkpoint(folder):
+        time.sleep(0.01)
     start = time.perf_counter()
     process.join(kill_after)
     if process.is_alive():
@@ -79,8 +81,8 @@ if __name__ == "__main__":
         seconds = [run(model, folder) for model, folder in zip(MODELS, unbroken, strict=True)]
         for kill in range(args.kills):
             index, folder = kill % len(MODELS), Path(scratch, f"killed{kill}")
-            run(MODELS[index], folder, rng.uniform(0.15, 1) * seconds[index])
-            saved = outcome(folder)["step"] if last_checkpoint(folder) else None
+            run(MODELS[index], folder, rng.uniform(0, 0.9) * seconds[index])
+            saved = outcome(folder)["step"]
             run(MODELS[index], folder)
             expected = outcome(unbroken[index])
             torch.testing.assert_close(outcome(folder), expected, rtol=0, atol=0)
