@@ -41,7 +41,7 @@ def last_checkpoint(folder):
 
 
 def run(model, folder, kill_after=None):
-    """Start or resume the run in ``folder``, and return how long it outlived its first checkpoint."""
+    """Start or resume the run in ``folder``; return its seconds after the first checkpoint."""
     resume = [f"--ckpt_path={path}"] if (path := last_checkpoint(folder)) else []
     arguments = [*model.split(), *DATA.split(), f"--trainer.default_root_dir={folder}", *resume]
     process = PROCESSES.Process(target=fit, args=(arguments,))
