@@ -41,21 +41,21 @@ def last_checkpoint(folder):
 
 
 def run(model, folder, kill_after=None):
-    """Start or resume the run in ``folder``; return its seconds after the first checkpoint."""
+    """Start or resume the run in ``folder``; return the seconds that its checkpoints span."""
     resume = [f"--ckpt_path={path}"] if (path := last_checkpoint(folder)) else []
     arguments = [*model.split(), *DATA.split(), f"--trainer.default_root_dir={folder}", *resume]
     process = PROCESSES.Process(target=fit, args=(arguments,))
     process.start()
     while process.is_alive() and not last_checkpoint(folder):
         time.sleep(0.01)
-    start = time.perf_counter()
+    start = time.time()
     process.join(kill_after)
     if process.is_alive():
         process.kill()
         process.join()
     elif process.exitcode:
         sys.exit(f"nmca fit {' '.join(arguments)} failed")
-    return time.perf_counter() - start
+    return last_checkpoint(folder).stat().st_mtime - start
 
 
 def outcome(folder):
@@ -81,7 +81,7 @@ if __name__ == "__main__":
         seconds = [run(model, folder) for model, folder in zip(MODELS, unbroken, strict=True)]
         for kill in range(args.kills):
             index, folder = kill % len(MODELS), Path(scratch, f"killed{kill}")
-            run(MODELS[index], folder, rng.uniform(0, 0.9) * seconds[index])
+            run(MODELS[index], folder, rng.uniform(0, 1) * seconds[index])
             saved = outcome(folder)["step"]
             run(MODELS[index], folder)
             expected = outcome(unbroken[index])
