@@ -16,11 +16,11 @@ import torch
 from cca_zoo.gam import GAMCCA
 from cca_zoo.linear import MCCA
 from cca_zoo.nonparametric import KCCA
+from deep import correlation
 from sklearn.preprocessing import StandardScaler
 
 from nmca_lightning import read_views
 from nmca_lightning.datamodules import ArrayViews
-from nmca_lightning.linalg import component_correlations
 from nmca_lightning.metrics import ClusteringAccuracy
 from nmca_lightning.models import NMCA
 from nmca_lightning.training import fit_quietly
@@ -41,10 +41,6 @@ def peer_models(k, widths, n_rows):
     if sum(widths) <= MOST_SPLINE_CHANNELS:
         models["GAMCCA"] = [GAMCCA(k, k=5, sp=penalty) for penalty in (0.01, 1.0, 100.0)]
     return models
-
-
-def correlation(components):
-    return float(component_correlations(torch.as_tensor(np.stack(components))).mean())
 
 
 def trial(views, labels, seed):

@@ -14,6 +14,8 @@ from nmca_lightning.progress import Progress
 from nmca_lightning.rows import Rows
 from nmca_lightning.solvers.linear import Directions, LinearFit, fit_linear, fit_principal_axes
 
+LANDMARKS = 400
+
 
 class CCA(ClosedFormModel):
     """Ridge CCA of standardised channels; for three or more views, the generalised problem.
@@ -58,7 +60,7 @@ class KCCA(CCA):
         self,
         view_shapes: ViewShapes,
         n_components: int | None = None,
-        n_landmarks: int = 400,
+        n_landmarks: int = LANDMARKS,
         bandwidth: float | None = None,
         **kwargs: Any,
     ) -> None:

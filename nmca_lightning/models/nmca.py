@@ -12,7 +12,7 @@ from nmca_lightning.distributed import gather_rows
 from nmca_lightning.encoders import MLP
 from nmca_lightning.fitted import ChannelCurves
 from nmca_lightning.models.base import ViewShapes
-from nmca_lightning.models.classical import KCCA
+from nmca_lightning.models.classical import KCCA, LANDMARKS
 from nmca_lightning.models.gradient import Encoded, GradientModel
 from nmca_lightning.models.snapshots import Average
 from nmca_lightning.models.spline_nmca import fit_curves
@@ -24,7 +24,6 @@ from nmca_lightning.solvers.linear import Directions, pilot_rows
 # By how much a kernel must beat the splines' held-out correlation to show that channels mix.
 _KERNEL_MARGIN = 0.02
 _KERNEL_RIDGE = 1.0
-_LANDMARKS = 400
 
 
 def _ends_in_components(tower: Tower) -> bool:
@@ -99,7 +98,7 @@ class NMCA(GradientModel):
         self.start_towers(spline.directions)
 
     def _fit_kernel(self, rows: Rows, progress: Progress) -> KCCA:
-        landmarks = max(_LANDMARKS, 2 * self.n_components)
+        landmarks = max(LANDMARKS, 2 * self.n_components)
         kernel = KCCA(self.view_shapes, self.n_components, landmarks, 1.0, ridge=_KERNEL_RIDGE)
         kernel.prepare(pilot_rows(rows), progress)
         return kernel
