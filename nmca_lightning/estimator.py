@@ -92,7 +92,7 @@ class SharedComponents(BaseEstimator):
         trainer_options: dict[str, Any] | None = None,
         isa: bool | ISA = False,
         assess: bool = True,
-        progress: bool = False,
+        progress: bool = True,
         predictor: bool = True,
     ) -> None:
         self.n_components = n_components
@@ -107,7 +107,7 @@ class SharedComponents(BaseEstimator):
 
     def _fitter(self) -> Fitter:
         options = self.model_options or {}, self.trainer_options or {}
-        fitter = Fitter(model_class(self.model), 0, *options, progress=self.progress)
+        fitter = Fitter(model_class(self.model), 0, *options)
         if fitter.solved:
             return fitter
         return replace(fitter, seed=int(check_random_state(self.random_state).randint(2**31 - 1)))
@@ -154,7 +154,7 @@ class SharedComponents(BaseEstimator):
         if all(data.channels):
             self.feature_names_in_ = [np.array(names, dtype=object) for names in data.channels]
 
-    def _blocks(self, views: Views) -> Iterator[list[Any]]:
+    def _blocks(self, views: Views, bar: Progress) -> Iterator[list[Any]]:
         """The checked views as float64 tensors, a bounded number of rows at a time."""
         check_is_fitted(self)
         data = align_views(_as_list(views), self.model_.record.names)
@@ -163,10 +163,15 @@ class SharedComponents(BaseEstimator):
         for block in Rows(given, np.arange(len(data))):
             parts = iter(block.views)
             yield [None if view is None else next(parts).double() for view in data.views]
+            bar.detail = f"row {int(block.rows[-1]) + 1:,} of {len(data):,}"
 
     @torch.no_grad()
+    def _map(self, method: Callable[[list[Any]], Any], views: Views) -> list[Any]:
+        with Progress("Predicting", self.progress) as bar:
+            return [method(block) for block in self._blocks(views, bar)]
+
     def _apply(self, method: Callable[[list[Any]], list[Any]], views: Views) -> list[Any]:
-        outputs = zip(*[method(block) for block in self._blocks(views)], strict=True)
+        outputs = zip(*self._map(method, views), strict=True)
         return [None if parts[0] is None else torch.cat(parts).numpy() for parts in outputs]
 
     def transform(self, views: Views) -> list[Any]:
@@ -191,19 +196,21 @@ class SharedComponents(BaseEstimator):
         """(rows, *shape) the view ``target``, by number or name, from the others and in its own
         units. Its own entry in ``views`` may be None."""
         check_is_fitted(self)
-        if self._predictor is None:
+        if (predictor := self._predictor) is None:
             raise InputError("predict_view needs a fit with predictor=True")
-        return np.concatenate([self._predictor.predict(b, target) for b in self._blocks(views)])
+        return np.concatenate(self._map(lambda block: predictor.predict(block, target), views))
 
-    @torch.no_grad()
     def score(self, views: Views, y: Any = None) -> float:
         """The correlation between views, averaged over components and pairs; 0 if K is 0."""
         metric = ComponentCorrelation(sync_on_compute=False)
-        for block in self._blocks(views):
+
+        def update(block: list[Any]) -> None:
             components = [own for own in self.model_(block) if own is not None]
             if len(components) < 2:
                 raise InputError("A score needs two or more views")
             metric.update(components)
+
+        self._map(update, views)
         return float(metric.compute().mean()) if self.n_components_ else 0.0
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:

@@ -3,12 +3,14 @@
 import shutil
 import sys
 import time
+from contextvars import ContextVar
 from threading import Event, Thread
 from typing import Self
 
 _DELAY, _TERMINAL_PERIOD, _LOG_PERIOD = 2.0, 0.25, 10.0
 # The work in progress that is to be shown, outermost first.
 _open: list["Progress"] = []
+_visible = ContextVar("visible", default=True)
 
 
 class Progress:
@@ -17,11 +19,14 @@ class Progress:
     Nested pieces share the line and the clock of the outermost. A terminal has that line redrawn
     and finally erased; a pipe or a file gets a plain one every ten seconds.
 
+    Args:
+        shown: False also hides all the work inside this piece.
+
     Attributes:
         detail: Follows the title.
     """
 
-    def __init__(self, title: str = "", shown: bool = False) -> None:
+    def __init__(self, title: str = "", shown: bool = True) -> None:
         self.title, self.shown, self.detail = title, shown, ""
         self._stages = 0
         self._clock: tuple[Thread, Event] | None = None
@@ -35,7 +40,9 @@ class Progress:
         return f"{self.title}: {self.detail}" if self.detail else self.title
 
     def __enter__(self) -> Self:
-        if self.shown:
+        self._outer_visible = _visible.get()
+        _visible.set(self.shown and self._outer_visible)
+        if _visible.get():
             _open.append(self)
             if len(_open) == 1:
                 done = Event()
@@ -49,8 +56,9 @@ class Progress:
             (thread, done), self._clock = self._clock, None
             done.set()
             thread.join()
-        if self.shown:
+        if self in _open:
             _open.remove(self)
+        _visible.set(self._outer_visible)
 
 
 def _show(start: float, done: Event) -> None:

@@ -65,12 +65,10 @@ def quiet_lightning() -> Iterator[None]:
                 logging.getLogger(name).setLevel(level)
 
 
-def fit_quietly(
-    model: MultiviewModel, data: MultiviewDataModule, progress: bool = False, **options: Any
-) -> None:
+def fit_quietly(model: MultiviewModel, data: MultiviewDataModule, **options: Any) -> None:
     """Fit on one device, leaving no files. ``options`` are the Trainer's."""
     if isinstance(model, ClosedFormModel):
-        with Progress(f"Solving {type(model).__name__}", progress) as bar:
+        with Progress(f"Solving {type(model).__name__}") as bar:
             model.begin(data.rows("train"), data.rows("all"), bar)
         model.eval()
         return
@@ -78,14 +76,13 @@ def fit_quietly(
     if not {"max_steps", "max_epochs"} & set(options):
         options["max_epochs"] = -1
         callbacks.insert(0, SelfStopping())
-    callbacks += status_line(callbacks, options.get("enable_progress_bar", progress))
+    callbacks += status_line(callbacks, options.get("enable_progress_bar"))
     defaults: dict[str, Any] = {
         "accelerator": "cpu",
         "devices": 1,
         "logger": False,
         "enable_checkpointing": False,
         "enable_model_summary": False,
-        "enable_progress_bar": progress,
         # The model judges itself on the validation rows; the loop would only log.
         "limit_val_batches": 0,
     }

@@ -44,7 +44,7 @@ def screen(monkeypatch):
 @pytest.mark.parametrize("terminal", [False, True])
 def test_nested_work_shares_one_line_without_cursor_codes(screen, terminal):
     stderr = screen(terminal)
-    with Progress("Outer", True), Progress("Hidden"), Progress("Inner", True) as inner:
+    with Progress("Outer"), Progress("Inner") as inner, Progress(shown=False), Progress("Hidden"):
         inner.update()
         stderr.wait_for("Outer | Inner: stage 1")
     shown = stderr.getvalue()
@@ -58,7 +58,7 @@ def test_nested_work_shares_one_line_without_cursor_codes(screen, terminal):
 def test_quick_work_shows_nothing(screen, monkeypatch):
     stderr = screen()
     monkeypatch.setattr(progress, "_DELAY", 3600)
-    with Progress("Quick", True) as work:
+    with Progress("Quick") as work:
         work.update()
     assert not stderr.getvalue()
 
@@ -74,7 +74,7 @@ def test_a_trained_estimator_shows_its_steps_and_stops_when_it_fails(screen, cap
 
     options = {"max_steps": 5, "callbacks": [Fail()]}
     with pytest.raises(ZeroDivisionError):
-        SharedComponents(1, "dcca", trainer_options=options, progress=True).fit(Synthetic(50).data)
+        SharedComponents(1, "dcca", trainer_options=options).fit(Synthetic(50).data)
     assert not progress._open
     assert not capsys.readouterr().out
 

@@ -99,9 +99,7 @@ def _estimator(config: Namespace) -> SharedComponents:
     isa = ISA(**_options(config, ISA), random_state=config.random_state)
     unmixes = config.isa or _changed(config, ISA)
     options = _options(config, SharedComponents)
-    return SharedComponents(
-        **options, isa=isa if unmixes else False, progress=True, predictor=False
-    )
+    return SharedComponents(**options, isa=isa if unmixes else False, predictor=False)
 
 
 @contextmanager
@@ -139,11 +137,11 @@ def run() -> None:
             source = resolve_name(config.data.class_path)(**config.data.get("init_args", {}))
         else:
             source = reader(config.paths, **reading)
-        with Progress("Reading", shown=True):
+        with Progress("Reading"):
             data = source.data
         sizes = ", ".join(f"{n} ({s})" for n, s in zip(data.names, data.shapes, strict=True))
         print(f"Fitting {len(data):,} rows; views and their channels: {sizes}", file=sys.stderr)
-        with Progress("Analyzing", shown=True):
+        with Progress("Analyzing"):
             analysis = Analysis(fit.fit(data), source, settings, notes)
-    write_results(analysis, out, config.overwrite, progress=True)
+    write_results(analysis, out, config.overwrite)
     print(*analysis.summary["verdict"], f"Wrote {out / FILES[0]}", sep="\n")

@@ -27,7 +27,7 @@ def main() -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(sys.argv[1:2]).command
-    with Progress("Starting", shown=sys.stderr.isatty()):
+    with Progress("Starting"):
         module = import_module(f"nmca_lightning.cli.{COMMANDS[command][0]}")
     try:
         module.run()

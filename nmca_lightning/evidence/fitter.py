@@ -42,7 +42,6 @@ class Fitter:
     seed: int = 0
     model_options: dict[str, Any] = field(default_factory=dict)
     trainer_options: dict[str, Any] = field(default_factory=dict)
-    progress: bool = False
 
     @property
     def solved(self) -> bool:
@@ -54,7 +53,7 @@ class Fitter:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
             model = self.kind(data.view_shapes, n_components, **self.model_options)
-            fit_quietly(model, data, self.progress, **self.trainer_options)
+            fit_quietly(model, data, **self.trainer_options)
         return model
 
     def spare(self) -> "Fitter":

@@ -76,7 +76,7 @@ def _check(fitter: Fitter, rows: Rows, n_components: int | None, bar: Progress) 
 def run_trial(fitter: Fitter, rows: Rows, n_components: int | Literal["auto"] | None) -> Trial:
     """Fit the final model and its stand-ins. Of very many rows, the final model leaves some out
     itself, unless it has to wait for K."""
-    with Progress("Testing on held-out rows", fitter.progress) as bar:
+    with Progress("Testing on held-out rows") as bar:
         if n_components == "auto":
             return _choose(fitter, rows, bar)
         return _check(fitter, rows, n_components, bar)

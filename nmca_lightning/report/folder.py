@@ -25,14 +25,12 @@ def _write_loadings(analysis: Analysis, path: Path) -> None:
             )
 
 
-def write_results(
-    analysis: Analysis, folder: str | Path, overwrite: bool = False, progress: bool = False
-) -> None:
+def write_results(analysis: Analysis, folder: str | Path, overwrite: bool = False) -> None:
     """Write ``FILES`` in ``folder``: all of them, or none."""
     ids, components = analysis.data.row_ids, analysis.components
     with (
         drafting(Path(folder), FILES, overwrite) as draft,
-        Progress("Writing the report", progress) as bar,
+        Progress("Writing the report") as bar,
     ):
         page, table, loadings, summary, model = (draft / name for name in FILES)
         # A file's name may hold bytes that are not text.

@@ -2,6 +2,7 @@
 
 from tqdm import tqdm
 
+from nmca_lightning.progress import Progress
 from nmca_lightning.reproduce.plan import Plan
 from nmca_lightning.reproduce.store import Store
 from nmca_lightning.reproduce.trials import run_trial
@@ -17,7 +18,8 @@ def run_plan(plan: Plan, store: Store, progress: bool = False) -> None:
     }
     waiting = [job for job in jobs.values() if store.get(job[0]) is None]
     done = len(jobs) - len(waiting)
-    with tqdm(total=len(jobs), initial=done, unit="fit", disable=not progress) as bar:
+    bar = tqdm(total=len(jobs), initial=done, unit="fit", disable=not progress)
+    with bar, Progress(shown=False):
         for trial, label in sorted(waiting, key=lambda job: job[0].seed):
             bar.set_postfix_str(label)
             store.put(trial, run_trial(trial))
