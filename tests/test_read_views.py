@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import scipy.io
 import scipy.sparse
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from nmca_lightning import read_views
@@ -38,7 +38,7 @@ def save(name, content):
 def assert_views(views, *expected):
     assert len(views) == len(expected)
     for view, values in zip(views, expected, strict=True):
-        np.testing.assert_allclose(np.asarray(view), values, rtol=1e-14)
+        np.testing.assert_array_equal(np.asarray(view), values)
 
 
 def assert_is_the_table(path):
@@ -107,6 +107,8 @@ def test_parquet_and_workbooks():
     index=st.booleans(),
     gap=st.sampled_from(["", "NA", "nan", "?", "-999", "n.d."]),
 )
+@example(seed=0, width=4, marks=",.", header=False, index=False, gap="n.d.")
+@example(seed=0, width=4, marks=",.", header=False, index=False, gap="")
 def test_any_plain_table_comes_back(tmp_path_factory, seed, width, marks, header, index, gap):
     rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("table")
     values = np.where(rng.random((30, width)) < 0.1, np.nan, rng.normal(size=(30, width)))
@@ -117,6 +119,20 @@ def test_any_plain_table_comes_back(tmp_path_factory, seed, width, marks, header
     np.save(folder / "b.npy", np.ones((30, 1)))
     views = read_views([folder / "a.txt", folder / "b.npy"], missing=[-999, "n.d."], min_views=1)
     assert_views(views[:1], values)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz", "a.xlsx"])
+@pytest.mark.parametrize("decimal", ".,")
+def test_own_gaps_in_the_first_row_and_every_digit_above_a_total(name, decimal):
+    values = np.vstack([[np.nan] * 3, [-0.0072113596587564995, np.nan, np.nan], A[2:] / 7e5])
+    cells = [[f"{v!r}".replace(".", decimal) for v in row] for row in values.tolist()]
+    table = pd.DataFrame([*cells, ["Total", "1", "2"]]).replace("nan", "n.d.")
+    if name.endswith("xlsx"):
+        table.to_excel(name, header=False, index=False)
+    else:
+        table.to_csv(name, sep=";", header=False, index=False)
+    np.save("b.npy", B)
+    assert_views(read_views([name, "b.npy"], missing="n.d.", min_views=1), values, B)
 
 
 def test_headers_of_numbers_and_text_without_one():

@@ -53,10 +53,12 @@ def _numbers_are_names(rows: list[list[str]], numeric: list[int]) -> bool:
     return _rises(cells) and not any(_rises([row[c] for c in numeric]) for row in rest[:3])
 
 
-def find_layout(head: list[list[str]], origin: str, header: bool | None) -> Layout:
+def find_layout(head: list[list[str]], origin: str, options: Options) -> Layout:
     """Find the header among titles, notes and units, from the first rows' trimmed cells."""
-    width = max(map(len, head), default=0)
-    rows = [row + [""] * (width - len(row)) for row in head]
+    header, width = options.header, max(map(len, head), default=0)
+    # The user's own marks for a gap are no more words than the usual ones are.
+    usual = dict.fromkeys(filter(None, options.missing_text), "?")
+    rows = [[usual.get(cell, cell) for cell in row] + [""] * (width - len(row)) for row in head]
     filled = [number for number, row in enumerate(rows) if any(row)]
     if not filled:
         raise InputError(f"{origin} is empty")
@@ -74,9 +76,8 @@ def find_layout(head: list[list[str]], origin: str, header: bool | None) -> Layo
 
     def could_be_data(number: int) -> bool:
         """Rows of gaps are data; titles, notes and units are not."""
-        row = head[number]
-        is_title = bool(row) and _is_word(row[0]) and not any(row[1:])
-        return len(row) == width > 1 and not share(number, _is_word) and not (is_title and top < 0)
+        is_title = top < 0 and _is_word(rows[number][0]) and not any(rows[number][1:])
+        return len(head[number]) == width > 1 and not share(number, _is_word) and not is_title
 
     start = next((number for number in filled if share(number, is_number) > 0.5), filled[0])
     worded = [n for n in filled if n < start and header is not False and share(n, _is_word) >= 0.5]
@@ -119,6 +120,19 @@ def find_columns(part: str, names: list[str] | None, width: int, origin: str) ->
     return list(dict.fromkeys(columns))
 
 
+def _as_numbers(column: pd.Series, decimal: str) -> pd.Series:
+    """The column as numbers if it holds nothing else, and otherwise as it is."""
+
+    def number(cell: object) -> object:
+        if not isinstance(cell, str):
+            return cell
+        # Long ids would lose digits as floats.
+        return int(cell) if cell.isdecimal() else to_number(cell.strip(), decimal)
+
+    numbers = column.map(number)
+    return numbers if numbers.count() == column.count() else column
+
+
 def make_table(
     frame: pd.DataFrame,
     names: list[str] | None,
@@ -150,9 +164,7 @@ def make_table(
         if _SUMMARY.fullmatch(words(cell)) and (first_cells == cell).sum() == 1:
             notify(f"{origin}: left out the last row, {cell!r}, as a summary")
             frame = frame.drop(index=last)
-            with_numbers = pd.to_numeric(frame.iloc[:, 0], errors="coerce")
-            if with_numbers.count() == frame.iloc[:, 0].count():
-                frame.isetitem(0, with_numbers)
+            frame.isetitem(0, _as_numbers(frame.iloc[:, 0], decimal))
     if not indexed and frame.iloc[:, 0].hasnans:
         # Without ids, an empty row may be a sample that lacks this view, so it stays.
         full = frame[frame.notna().any(axis=1)]

@@ -20,7 +20,7 @@ def _sheet_table(cells: pd.DataFrame, origin: str, options: Options) -> Table | 
     filled = [row for row in head if any(row)]
     if len(filled) < 2:
         return None
-    layout = find_layout(head, origin, options.header)
+    layout = find_layout(head, origin, options)
     body = cells.iloc[layout.start :]
     body = body.mask(body.isin([*MISSING_TEXT, *options.missing_text])).infer_objects()
     texts = [cell for cell in body.to_numpy(object)[:HEAD_ROWS].flat if isinstance(cell, str)]

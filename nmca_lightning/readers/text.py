@@ -23,6 +23,8 @@ from nmca_lightning.tables import Table
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _MAX_BYTES, _MAX_LINE_CHARACTERS = 2**32, 2**26
+# Older pandas drops a number's last digits unless asked not to; 3.1 deprecates the asking.
+_EXACT: dict[str, Any] = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}
 
 
 def _open(path: Path, encoding: str) -> TextIO:
@@ -84,7 +86,7 @@ def _read(path: Path, options: Options) -> Table:
     separator = _separator(lines)
     # numpy.savetxt writes its header as a comment.
     head = [_cells(line.removeprefix("# "), separator) for line in lines]
-    layout = find_layout(head, origin, options.header)
+    layout = find_layout(head, origin, options)
     names, body = layout.names, [row for row in head[layout.start :] if any(row)]
     if not body and len(lines) < HEAD_ROWS:
         raise InputError(f"{origin} has no data rows")
@@ -109,6 +111,7 @@ def _read(path: Path, options: Options) -> Table:
             na_values=[*MISSING_TEXT, *options.missing_text],
             dtype={0: str} if any(re.fullmatch(r"0\d+", row[0]) for row in body) else None,
             nrows=None if is_plain else MAX_VALUES // width + 1,
+            **_EXACT,
         )
     check_size(frame.shape, origin)
     needed = max((c + 1 for c, name in enumerate(names or []) if name), default=width)
