@@ -17,11 +17,13 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
+from nmca_lightning.columns import Scale, known_mean
+
 # Figures with a panel for each component show the first so many.
 MAX_COMPONENTS = 12
 _MAX_POINTS = 2000
 _MAX_TRACE, _CLOSE_UP = 10_000, 200
-_LEGEND_LIMIT = 12
+_LEGEND_LIMIT, _MAX_CURVES = 12, 150
 _BARS = 9
 
 
@@ -55,6 +57,35 @@ def panels(
     for axis in axes:
         axis.spines[["top", "right"]].set_visible(False)
     return figure, axes
+
+
+def _fix_layout(figure: Figure, axes: list[Any], left: float = 0.65) -> Figure:
+    """Give each of the ``panels`` fixed margins, ``left`` in inches, and the figure's key its room.
+
+    For the pictures that every fit draws: solving for a layout takes longer than drawing it.
+    """
+    if len(figure.axes) > len(axes):
+        return figure  # A colour scale needs the solver.
+    figure.set_layout_engine("none")
+    (right, top), floor = figure.get_size_inches(), 0.0
+    for key in figure.legends:
+        box = key.get_window_extent().transformed(figure.dpi_scale_trans.inverted())
+        right, floor = (box.x0, floor) if box.x0 > right / 2 else (right, box.y1)
+    rows, columns = axes[0].get_gridspec().get_geometry()
+    width, height = right / columns, (top - floor) / rows
+    for place, axis in enumerate(axes):
+        row, column = divmod(place, columns)
+        below, above = 0.52 if axis.get_xlabel() else 0.3, 0.32 if axis.get_title() else 0.1
+        corner = column * width + left, top - (row + 1) * height + below
+        size = max(width - left - 0.15, 0.5), max(height - below - above, 0.5)
+        axis.set_position(np.divide([corner, size], figure.get_size_inches()).ravel())
+        axis.set_title(axis.get_title(), y=1)
+        axis.xaxis.set_label_coords(0.5, -0.28 / size[1])
+        axis.yaxis.set_label_coords(-0.42 / size[0], 0.5)
+        for ruler in (axis.xaxis, axis.yaxis):
+            if ruler.isDefault_majloc:
+                ruler.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    return figure
 
 
 def _legend(figure: Figure, names: Sequence[Any], colours: Sequence[Any], place: str) -> None:
@@ -92,6 +123,14 @@ def _standard(values: np.ndarray) -> np.ndarray:
     return (values - values.mean()) / (deviation or 1)
 
 
+def _most_bent(raw: np.ndarray, bent: np.ndarray) -> np.ndarray:
+    """Rising numbers of the channels to draw; more would only darken the picture."""
+    before, after = (Scale(values)(values) for values in (raw, bent))
+    straightness = np.abs(known_mean(before * after))
+    straightness[straightness == 0] = np.inf  # Constant channels have no curve.
+    return np.sort(np.argsort(straightness, kind="stable")[:_MAX_CURVES])
+
+
 def plot_curves(
     views: Sequence[np.ndarray],
     linearized: Sequence[np.ndarray],
@@ -100,12 +139,14 @@ def plot_curves(
 ) -> Figure:
     """Each channel's learned curve, one panel a view, from (rows, channels) views before and after.
 
-    Beyond twelve channels up to five of the most bent are named, and the rest are grey.
+    Beyond twelve channels up to five of the most bent are named, and the next 145 are grey.
     """
-    figure, axes = panels(len(views), size=(4.2, 3.4))
+    figure, axes = panels(len(views), size=(4.2, 3.4) if len(views) < 4 else (3.2, 2.6))
+    key: list[str] = []
     for index, (axis, raw, bent) in enumerate(zip(axes, views, linearized, strict=True)):
         curves = {}
-        for channel, (x, y) in enumerate(zip(raw.T, bent.T, strict=True)):
+        for channel in _most_bent(raw, bent):
+            x, y = raw[:, channel], bent[:, channel]
             known = np.flatnonzero(~np.isnan(x))
             if len(known) and np.ptp(x[known]):
                 order = known[np.argsort(x[known])]
@@ -129,9 +170,10 @@ def plot_curves(
                 label=literal(channel_label(labels[channel] if labels else channel)),
             )
         axis.set(title=literal(names[index]), xlabel="measured (deviations)", ylabel="linearized")
-        if named:
-            axis.legend(fontsize=7, frameon=False, ncols=1 + len(named) // 7)
-    return figure
+        # A panel without a key has that of the panel before it.
+        if named and key != (key := [line.get_label() for line in axis.lines]):
+            axis.legend(fontsize=7, frameon=False, ncols=1 + len(named) // 7, loc="upper left")
+    return _fix_layout(figure, axes)
 
 
 def _pairs(n_components: int, groups: Sequence[Sequence[int]] | None) -> list[tuple[int, int]]:
@@ -165,7 +207,7 @@ def plot_components(
     for axis, (first, second) in zip(axes, pairs, strict=True):
         axis.scatter(points[:, first], points[:, second], c=colours, s=size, lw=0, alpha=0.7)
         axis.set(xlabel=titles[first], ylabel=titles[second])
-    return figure
+    return _fix_layout(figure, axes)
 
 
 def plot_time_courses(
@@ -211,17 +253,21 @@ def plot_loadings(loadings: Sequence[pd.DataFrame], names: Sequence[str]) -> Fig
     n_components, each = min(loadings[0].shape[1], MAX_COMPONENTS), max(2, -(-_BARS // len(names)))
     height = 0.7 + 0.19 * sum(min(each, len(table)) for table in loadings)
     figure, axes = panels(n_components, size=(3.6, height))
-    colours = colormaps["tab10"](np.arange(len(names)) % 10)
+    colours, longest = colormaps["tab10"](np.arange(len(names)) % 10), 0
     for k, axis in enumerate(axes):
         tops = [t.iloc[:, k].sort_values(key=np.abs, ascending=False).iloc[:each] for t in loadings]
         places, owners = np.arange(sum(map(len, tops))), [len(top) for top in tops]
-        axis.barh(-places, np.concatenate(tops), color=np.repeat(colours, owners, axis=0))
+        own = np.repeat(colours, owners, axis=0)
+        axis.hlines(-places, 0, np.concatenate(tops), own, lw=9, capstyle="butt")
         channels = [literal(channel_label(name), 20) for top in tops for name in top.index]
         axis.set_yticks(-places, channels, fontsize=8)
+        axis.tick_params(left=False)
+        axis.set_ylim(0.4 - len(places), 0.6)
+        longest = max(longest, *map(len, channels))
         axis.axvline(0, color="0.3", lw=0.6)
         axis.set(title=f"component {k + 1}", xlim=(-1, 1), xticks=[-1, 0, 1])
     _legend(figure, names, list(colours), "lower")
-    return figure
+    return _fix_layout(figure, axes, 0.25 + 0.075 * longest)
 
 
 def plot_correlations(

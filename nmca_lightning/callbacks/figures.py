@@ -14,18 +14,25 @@ from nmca_lightning.encoders.registry import evaluating
 from nmca_lightning.loadings import Model, loadings
 from nmca_lightning.rows import Rows, rows_of
 
+_MOST_VALUES = 2**19
+
 
 @torch.no_grad()
 def model_figures(
-    model: Model, rows: Rows, groups: Sequence[Sequence[int]] | None = None
+    model: Model,
+    rows: Rows,
+    groups: Sequence[Sequence[int]] | None = None,
+    most: int | None = None,
 ) -> dict[str, Figure]:
-    """The ``components`` of ``rows`` and, where they apply, ``loadings`` and ``curves``."""
+    """The first ``most`` ``components`` of ``rows`` and, where they apply, their ``loadings`` and
+    the ``curves``."""
     views, data = rows.take().views, rows.data
     labels = None if data.labels is None else data.labels[rows.index]
-    shared = model.shared(views).cpu().numpy()
+    shared = model.shared(views)[:, :most].cpu().numpy()
     figures = {"components": plots.plot_components(shared, labels, groups)}
     if all(view.ndim == 2 for view in views):
-        figures["loadings"] = plots.plot_loadings(loadings(model, rows), data.names)
+        tables = [table.iloc[:, :most] for table in loadings(model, rows)]
+        figures["loadings"] = plots.plot_loadings(tables, data.names)
         if model.linearizes:
             linearized = [view.cpu().numpy() for view in model.linearize(views)]
             raw = [view.double().numpy() for view in views]
@@ -37,11 +44,12 @@ class Figures(Callback):
     """Draws the curves, loadings and components of held-out rows, at times and at the end.
 
     Args:
-        every_n_seconds: Least time between pictures; each round costs a second or two.
+        every_n_seconds: Least time between pictures; each round costs about half a second.
+        n_components: How many to draw, the most correlated first.
     """
 
-    def __init__(self, every_n_seconds: float = 30.0) -> None:
-        self.every_n_seconds = every_n_seconds
+    def __init__(self, every_n_seconds: float = 30.0, n_components: int = 4) -> None:
+        self.every_n_seconds, self.n_components = every_n_seconds, n_components
         self._drawn_at = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -60,8 +68,9 @@ class Figures(Callback):
             return
         source = getattr(trainer, "datamodule", None)
         rows = rows_of(source, "val" if rows_of(source, "val").count >= 100 else "train")
+        sample = rows.sample(min(1000, max(100, _MOST_VALUES // rows.row_values)))
         with evaluating(model):
-            figures = model_figures(model, rows.sample(1000), model.record.groups)
+            figures = model_figures(model, sample, most=self.n_components)
         for board in boards:
             for name, figure in figures.items():
                 with plots.quiet_fonts():
