@@ -1,6 +1,7 @@
 """Picks the subcommand. Only that one's imports are paid for."""
 
 import argparse
+import gc
 import sys
 from importlib import import_module
 
@@ -29,6 +30,8 @@ def main() -> None:
     command = parser.parse_args(sys.argv[1:2]).command
     with Progress("Starting"):
         module = import_module(f"nmca_lightning.cli.{COMMANDS[command][0]}")
+    # One sweep of the objects that the imports made takes a third of a second.
+    gc.freeze()
     try:
         module.run()
     except ValueError as error:

@@ -54,6 +54,11 @@ class MultiviewCLI(LightningCLI):
 
     _resumed_at: int | None = None
 
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        """Only the one asked for, as each parser takes a twentieth of a second to build."""
+        return {sys.argv[1]: LightningCLI.subcommands()[sys.argv[1]]}
+
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults(
