@@ -72,9 +72,9 @@ class TargetWatch(Callback):
         assert_close(model.target, torch.from_numpy(expected), atol=1e-4, rtol=0)
 
 
-def update_steps(max_steps, accumulate=1, callbacks=(), **options):
+def update_steps(max_steps, accumulate=1, callbacks=(), n_rows=230, **options):
     # An epoch of 23 batches lines up with neither the interval nor the accumulation.
-    data, watch = Synthetic(230, n_held_out=50, batch_size=10), TargetWatch()
+    data, watch = Synthetic(n_rows, n_held_out=50, batch_size=10), TargetWatch()
     model = NMCA([5, 5], 2, hidden=[4], random_start=True, reconstruction_weight=0, **options)
     fit_quietly(
         model,
@@ -89,6 +89,10 @@ def update_steps(max_steps, accumulate=1, callbacks=(), **options):
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_updates_fall_on_every_hundredth_optimiser_step(accumulate):
     assert update_steps(205, accumulate) == [0, 100, 200]
+
+
+def test_a_long_pass_has_eight_updates_so_that_its_cost_follows_its_rows():
+    assert update_steps(260, n_rows=10_000) == [0, 125, 250]
 
 
 def test_the_interval_comes_from_the_model_or_the_users_callback():

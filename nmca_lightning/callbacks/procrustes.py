@@ -11,6 +11,7 @@ from nmca_lightning.rows import Rows, rows_of
 
 # Directions this much weaker than the embedding as a whole are float32 rounding.
 _COLLAPSE = 1e-6
+_STEPS, _MOST_IN_A_PASS = 100, 8
 
 
 def solve_procrustes(summed: Tensor, zero_mean: bool = True) -> Tensor:
@@ -40,12 +41,13 @@ class ProcrustesUpdate(Callback):
     """Owns U, the (training rows, K) target that every view is fitted to.
 
     Args:
-        every_n_steps: Optimiser steps between solves, each over all training rows.
+        every_n_steps: Optimiser steps between solves, each over all training rows. By default
+            100, or an eighth of a pass if that is more, so that a pass costs no more than its rows.
         zero_mean: False gives the paper's ablation without that constraint.
     """
 
-    def __init__(self, every_n_steps: int = 100, zero_mean: bool = True) -> None:
-        if every_n_steps < 1:
+    def __init__(self, every_n_steps: int | None = None, zero_mean: bool = True) -> None:
+        if every_n_steps is not None and every_n_steps < 1:
             raise InputError(f"U needs an update every 1 or more steps, not {every_n_steps}")
         self.every_n_steps = every_n_steps
         self.zero_mean = zero_mean
@@ -53,6 +55,10 @@ class ProcrustesUpdate(Callback):
         self.updated_at = -1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        source: Any = getattr(trainer, "datamodule", None)
+        step_rows = source.batch_size * trainer.accumulate_grad_batches
+        in_a_pass = rows_of(source, "train").count // step_rows
+        self._period = self.every_n_steps or max(_STEPS, in_a_pass // _MOST_IN_A_PASS)
         # A resumed run goes on with the U that it had, not a fresh one.
         if self.target is None or trainer.global_step == 0:
             self.update(trainer, pl_module)
@@ -62,7 +68,7 @@ class ProcrustesUpdate(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         step = trainer.global_step
         # Under gradient accumulation several batches end on the same step.
-        if step % self.every_n_steps == 0 and step != self.updated_at:
+        if step % self._period == 0 and step != self.updated_at:
             self.update(trainer, pl_module)
 
     def update(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -40,7 +40,8 @@ class NMCA(GradientModel):
 
     Args:
         reconstruction_weight: λ; for MLPs K over twice the mean width, at most 0.1; else 1e-3.
-        procrustes_every: Optimiser steps between updates of U.
+        procrustes_every: Optimiser steps between updates of U; 100, or an eighth of a pass if that
+            is more.
         zero_mean: False gives the paper's ablation without that constraint on U.
     """
 
@@ -49,7 +50,7 @@ class NMCA(GradientModel):
         view_shapes: ViewShapes,
         n_components: int | None = None,
         reconstruction_weight: float | None = None,
-        procrustes_every: int = 100,
+        procrustes_every: int | None = None,
         zero_mean: bool = True,
         **kwargs: Any,
     ) -> None:
