@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nmca_lightning.distributed import own_rows, sum_across_ranks
 from nmca_lightning.linalg import principal_axes
+from nmca_lightning.moments import may_have_gaps
 from nmca_lightning.rows import Rows
 from nmca_lightning.splines import Basis, Curves, Linearizer
 
@@ -81,7 +82,7 @@ class Standardizer(Fitted):
         super().__init__(mean=_filled(0, *kept), gain=_filled(1, *kept))
 
     def forward(self, view: Tensor) -> Tensor:
-        return ((view - self["mean"]) * self["gain"]).nan_to_num(0)
+        return (view - self["mean"]).mul_(self["gain"]).nan_to_num_(0)
 
     def pooled(self, values: Tensor) -> Tensor:
         """The sum over everything that shares one mean."""
@@ -100,10 +101,13 @@ def fit_standardizers(scalers: Iterable[Standardizer], rows: Rows) -> None:
     sums = [centre.new_zeros(3, *centre.shape) for centre in centres]
     for block in own_rows(rows):
         for scaler, view, centre, total in zip(scalers, block.views, centres, sums, strict=True):
-            offset = (view - centre).nan_to_num_()
-            total += torch.stack(
-                [scaler.pooled(x) for x in (~view.isnan(), offset, offset.square())]
-            )
+            offset = view - centre
+            if may_have_gaps(offset):
+                total[0] -= scaler.pooled(offset.isnan())
+                offset.nan_to_num_()
+            total[0] += view.numel() // centre.numel()
+            total[1] += scaler.pooled(offset)
+            total[2] += scaler.pooled(offset.square_())
     for scaler, centre, total in zip(scalers, centres, sums, strict=True):
         count, first, second = sum_across_ranks(total)
         mean, variance = (
@@ -154,6 +158,9 @@ class KernelFeatures(Fitted):
         variances, axes = principal_axes((-rate * squares).exp())
         self.set(landmarks=sample, rate=rate, whitener=axes * variances.clamp_min(1e-5).rsqrt())
 
-    def forward(self, view: Tensor) -> Tensor:
-        squares = torch.cdist(view, self["landmarks"]).square()
-        return (-self["rate"] * squares).exp() @ self["whitener"]
+    def forward(self, view: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The features or, far sooner than by way of them, their product with ``weights``."""
+        mixing = self["whitener"] if weights is None else self["whitener"] @ weights
+        # Distances for this many rows stay in the cache.
+        distances = (torch.cdist(part, self["landmarks"]) for part in view.split(512))
+        return torch.cat([(d * d).mul_(-self["rate"]).exp_() @ mixing for d in distances])

@@ -11,6 +11,13 @@ from nmca_lightning.moments import spans
 RANK_CUTOFF = 1e-12
 
 
+def sort_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row of a matrix in rising order, and where its values came from."""
+    # NumPy's vectorised sort is several times as fast as torch's on a CPU.
+    order = torch.from_numpy(values.numpy().argsort()) if values.is_cpu else values.argsort()
+    return values.gather(1, order), order
+
+
 def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
     """Falling variances (rank,) and their axes (width, rank), without the null space."""
     variances, axes = torch.linalg.eigh(covariance)

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from nmca_lightning.distributed import sum_across_ranks
 
-_STRIP = 256
-
 
 def spans(widths: Sequence[int]) -> list[slice]:
     """Where each view's columns lie when the views stand side by side."""
     return [slice(start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]
+
+
+def may_have_gaps(values: Tensor) -> bool:
+    """A sum is far quicker than a mask. A GPU is not asked, as that would wait for it."""
+    return not values.is_cpu or bool(values.sum().isnan())
 
 
 def present(view: Tensor) -> Tensor:
@@ -23,6 +26,8 @@ def present(view: Tensor) -> Tensor:
 
 def blank_missing(features: Tensor, view: Tensor) -> Tensor:
     """(rows, width) ``features`` of a view, made NaN in the rows where that view is missing."""
+    if not may_have_gaps(view):
+        return features
     return torch.where(present(view)[:, None], features, torch.nan)
 
 
@@ -33,6 +38,7 @@ class Moments:
         self.count = torch.zeros((), dtype=torch.float64)
         self.total = torch.zeros(width, dtype=torch.float64)
         self._lower = torch.zeros(width, width, dtype=torch.float64)
+        self._strip = 128 if width < 2000 else 256
 
     def add(self, block: Tensor, weights: Tensor | None = None) -> None:
         block = block.double()
@@ -40,8 +46,8 @@ class Moments:
         self.count += len(block) if weights is None else weights.sum()
         self.total += weighted.sum(dim=0)
         # Only the lower triangle, in strips: half the work of a full product.
-        for start in range(0, block.shape[1], _STRIP):
-            stop = start + _STRIP
+        for start in range(0, block.shape[1], self._strip):
+            stop = start + self._strip
             self._lower[start:stop, :stop].addmm_(weighted[:, start:stop].T, block[:, :stop])
 
     def sync(self) -> None:
@@ -56,8 +62,8 @@ class Moments:
     def scatter(self) -> Tensor:
         """(width, width) the sum of centred outer products."""
         full = self._lower.clone()
-        for start in range(0, len(full), _STRIP):
-            full[:start, start : start + _STRIP] = full[start : start + _STRIP, :start].T
+        for start in range(0, len(full), self._strip):
+            full[:start, start : start + self._strip] = full[start : start + self._strip, :start].T
         return full.addr_(self.total, self.mean, alpha=-1)
 
 
@@ -71,11 +77,14 @@ class ViewMoments:
 
     def add(self, views: Sequence[Tensor], weights: Tensor | None = None) -> "ViewMoments":
         """Add (rows, width) views, in which a missing view's row is NaN."""
+        if not any(may_have_gaps(view[:, 0]) for view in views):
+            # Joined along whichever axis they lie in memory.
+            by_row = views[0].is_contiguous()
+            joined = torch.cat(list(views), 1) if by_row else torch.cat([v.T for v in views]).T
+            self._complete.add(joined, weights)
+            return self
         has = torch.stack([~view[:, 0].isnan() for view in views])
         complete = has.all(dim=0)
-        if complete.all():
-            self._complete.add(torch.cat([view.T for view in views]).T, weights)
-            return self
         pairs = combinations(range(len(views)), 2)
         for members in (range(len(views)), *pairs) if len(views) > 2 else (range(2),):
             whole = len(members) == len(views)

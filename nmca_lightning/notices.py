@@ -1,12 +1,21 @@
-"""How the data layer speaks to the user."""
+"""How the package speaks to the user."""
 
 import logging
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 notify = logging.getLogger("nmca_lightning").warning
+
+
+def drop_lightnings_noise() -> None:
+    """Its advertisements, and a warning about its own code. No user can act on either, and a
+    Trainer prints the first before any model could stop it."""
+    speaker = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    speaker.addFilter(lambda record: "Tip: For seamless" not in record.getMessage())
+    warnings.filterwarnings("ignore", ".*LeafSpec.*", module=r"lightning\.")
 
 
 def some(values: Sequence[Any] | np.ndarray, limit: int = 5) -> str:

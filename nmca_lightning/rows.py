@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from nmca_lightning.notices import notify
 from nmca_lightning.splits import Split, codes, fold_numbers, random_split
 from nmca_lightning.views import ViewSet
 
-_BLOCK_VALUES = 2**21
-_MAX_BLOCK_ROWS = 2**14
+# Blocks that stay in the processor's cache are handled twice as fast.
+_BLOCK_VALUES = 2**19
+_MAX_BLOCK_ROWS = 2**13
 
 
 class Batch(NamedTuple):
@@ -39,6 +40,12 @@ def as_tensor(array: np.ndarray) -> Tensor:
     """Wrap an array of any layout; float32 stays so and other kinds become float64."""
     dtype = np.float32 if array.dtype in (np.float32, np.uint8) else np.float64
     return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+
+
+def _fetch(view: Any, rows: np.ndarray) -> np.ndarray:
+    # Twice as fast as indexing, but it would first copy all of an array in another layout.
+    in_order = isinstance(view, np.ndarray) and view.flags.c_contiguous
+    return view.take(rows, axis=0) if in_order else view[rows]
 
 
 class Rows:
@@ -73,7 +80,7 @@ class Rows:
             positions = np.arange(self.count)
         rows, sources = self.index[positions], self.data.sources
         return Batch(
-            views=[as_tensor(view[rows]) for view in self.data.views],
+            views=[as_tensor(_fetch(view, rows)) for view in self.data.views],
             rows=torch.from_numpy(positions),
             labels=None if self._classes is None else torch.from_numpy(self._classes[positions]),
             sources=None if sources is None else as_tensor(sources[rows]),
@@ -97,7 +104,7 @@ class Rows:
 
     def fingerprint(self) -> str:
         """A digest of which rows these are and of a sample of their values."""
-        digest = hashlib.sha256(self.index.astype(np.int64).tobytes())
+        digest = hashlib.sha256(np.ascontiguousarray(self.index, np.int64).data)
         for view in self.sample(64).take().views:
             digest.update(view.float().numpy().tobytes())
         return digest.hexdigest()

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from nmca_lightning.moments import present
+from nmca_lightning.moments import may_have_gaps, present
 
 DEGREE = 3
 
@@ -151,7 +151,7 @@ class Linearizer:
     def values(self, views: Sequence[Tensor]) -> Tensor:
         """(channels, rows) without gaps."""
         values = side_by_side(views)
-        return torch.where(values.isnan(), self.fill, values)
+        return torch.where(values.isnan(), self.fill, values) if may_have_gaps(values) else values
 
     def __call__(self, views: Sequence[Tensor]) -> list[Tensor]:
         return by_view(self.curves(self.values(views)), views)
@@ -161,8 +161,8 @@ def by_view(stacked: Tensor, views: Sequence[Tensor]) -> list[Tensor]:
     """Split (channels, ..., rows) into (rows, features) a view, NaN where the view is missing."""
     parts = [part.flatten(0, -2).T for part in stacked.split([view.shape[1] for view in views])]
     for part, view in zip(parts, views, strict=True):
-        if not (has := present(view)).all():
-            part[~has] = torch.nan
+        if may_have_gaps(view):
+            part[~present(view)] = torch.nan
     return parts
 
 

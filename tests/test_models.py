@@ -1,11 +1,16 @@
 """The LightningModules: closed forms, what training may do, and bad input."""
 
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 from lightning import Trainer
 from scipy.linalg import block_diag, eigh, subspace_angles
 from scipy.stats import pearsonr, zscore
+from sklearn.metrics.pairwise import rbf_kernel
 from torch import nn
 from torch.testing import assert_close
 
@@ -37,9 +42,9 @@ def correlation(model, data, part):
 
 
 @pytest.mark.parametrize("ridge", [0.0, 0.3])
-@pytest.mark.parametrize("widths", [(5, 7), (7, 5), (4, 6, 5)])
+@pytest.mark.parametrize("widths", [(5, 7), (7, 5), (4, 6, 5), (210,) * 8])
 def test_cca_equals_the_closed_form(widths, ridge):
-    views = linear_views(widths)
+    views = linear_views(widths, 600)
     scaled = [zscore(view) for view in views]
     within = block_diag(*[np.corrcoef(view.T) for view in views])
     between = np.corrcoef(np.hstack(views).T) - within
@@ -123,6 +128,30 @@ def test_dcca_survives_a_last_row_few_validation_rows_and_wide_views(n_rows, n_v
     model = DCCA([40, 50], 3, hidden=[8])
     fit_quietly(model, data, max_epochs=2, limit_val_batches=1.0)
     assert np.isfinite(components(model, views)).all()
+
+
+def test_kernel_components_are_those_of_the_textbook_features():
+    views = linear_views(n_rows=4500)
+    model = fit(KCCA([5, 7], 2, n_landmarks=30), views)
+    for view, kernel, head, found in zip(
+        views, model.kernels, model.heads, components(model, views), strict=True
+    ):
+        gram = rbf_kernel(zscore(view), kernel["landmarks"], float(kernel["rate"]))
+        expected = head(torch.from_numpy(gram) @ kernel["whitener"])
+        np.testing.assert_allclose(found, expected, atol=1e-8)
+        np.testing.assert_allclose(np.cov(found.T, bias=True).diagonal(), 1, atol=1e-6)
+
+
+def test_a_plain_trainer_prints_no_advertisement_and_no_warning():
+    script = """
+from lightning import Trainer
+from nmca_lightning.datamodules import Synthetic
+from nmca_lightning.models import CCA
+Trainer(accelerator="auto", devices=1, max_steps=1).fit(CCA([5, 5], 2), Synthetic(100))
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "GPU available" in run.stderr
+    assert not re.search(r"Tip:|Warning|\.py:\d+", run.stdout + run.stderr)
 
 
 def test_images_pair_with_tables():

@@ -21,6 +21,7 @@ from nmca_lightning.models.record import Record, check_shapes
 from nmca_lightning.models.scoring import Scores
 from nmca_lightning.models.trainer_checks import check_trainer
 from nmca_lightning.moments import blank_missing
+from nmca_lightning.notices import drop_lightnings_noise
 from nmca_lightning.progress import Progress
 from nmca_lightning.rows import Batch, Rows, rows_of
 from nmca_lightning.solvers.linear import Directions
@@ -31,6 +32,8 @@ ViewShapes = Sequence[int | Sequence[int]]
 MIN_ROWS = 10
 # Rows on which signs and reliabilities are settled.
 CALIBRATION_ROWS = 2000
+
+drop_lightnings_noise()
 
 
 class MultiviewModel(LightningModule):
@@ -144,13 +147,17 @@ class MultiviewModel(LightningModule):
         view = view.to(self.device)
         return blank_missing(self.features(index, self.fronts[index](view)).double(), view)
 
+    def project(self, index: int, view: Tensor) -> Tensor:
+        """(rows, K) one view's part of ``aligned``."""
+        return self.heads[index](self._features(index, view))
+
     def aligned(self, views: Sequence[Tensor], given: Sequence[Any] | None = None) -> Tensor:
         """(views, rows, K) in float64, before any unmixing. Views not ``given`` are skipped."""
         blank = torch.full((len(views[0]), self.n_components), torch.nan, device=self.device)
         return torch.stack(
             [
-                blank if given and given[index] is None else head(self._features(index, view))
-                for index, (head, view) in enumerate(zip(self.heads, views, strict=True))
+                blank if given and given[index] is None else self.project(index, view)
+                for index, view in enumerate(views)
             ]
         )
 
@@ -239,10 +246,12 @@ class MultiviewModel(LightningModule):
         self._scores = Scores(self.record.names, cluster=True)
 
     def validation_step(self, batch: Batch, batch_idx: int = 0) -> None:
-        self._scores.update(self.predict_step(batch), batch)
+        # Fusion costs more than the views' components, and only dist needs it.
+        shared = None if batch.sources is None else self.shared(batch.views)
+        self._scores.update(torch.stack(self(batch.views), dim=1), shared, batch)
 
     def test_step(self, batch: Batch, batch_idx: int = 0) -> None:
-        self._scores.update(self.predict_step(batch), batch)
+        self.validation_step(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")

@@ -9,12 +9,19 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.fitted import Affine, KernelFeatures, fit_standardizers
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
-from nmca_lightning.moments import present
+from nmca_lightning.moments import blank_missing, present
 from nmca_lightning.progress import Progress
 from nmca_lightning.rows import Rows
-from nmca_lightning.solvers.linear import Directions, LinearFit, fit_linear, fit_principal_axes
+from nmca_lightning.solvers.linear import (
+    Directions,
+    LinearFit,
+    RidgeChoice,
+    fit_linear,
+    fit_principal_axes,
+)
 
 LANDMARKS = 400
+_BANDWIDTH_ROWS = 4000
 
 
 class CCA(ClosedFormModel):
@@ -69,7 +76,7 @@ class KCCA(CCA):
             raise InputError("KCCA needs more landmarks than components, and a positive bandwidth")
         self.n_landmarks = n_landmarks
         self.bandwidths: Sequence[float] = (0.5, 1.0, 2.0) if bandwidth is None else (bandwidth,)
-        self.kernels = nn.ModuleList(KernelFeatures(width) for width in self.widths)
+        self.kernels: Any = nn.ModuleList(KernelFeatures(width) for width in self.widths)
         self.heads = nn.ModuleList(Affine(1, self.n_components) for _ in self.widths)
 
     @property
@@ -79,24 +86,29 @@ class KCCA(CCA):
     def features(self, index: int, scaled: Tensor) -> Tensor:
         return self.kernels[index](scaled.flatten(1))
 
+    def project(self, index: int, view: Tensor) -> Tensor:
+        view, head = view.to(self.device), self.heads[index]
+        projected = self.kernels[index](self.fronts[index](view).flatten(1), head["weights"])
+        return blank_missing(projected - head["offsets"], view)
+
     def fit_features(self, rows: Rows, progress: Progress) -> LinearFit:
         views = rows.sample(self.n_landmarks).take().views
         landmarks = [
             front(v[present(v)]).flatten(1) for front, v in zip(self.fronts, views, strict=True)
         ]
 
-        def use(bandwidth: float) -> None:
-            for kernel, sample in zip(self.kernels, landmarks, strict=True):
-                kernel.fit(sample, bandwidth)  # type: ignore[operator]
+        pilot = rows.sample(_BANDWIDTH_ROWS) if len(self.bandwidths) > 1 else rows
 
-        fits = {}
-        for bandwidth in self.bandwidths:
-            use(bandwidth)
-            fits[bandwidth] = super().fit_features(rows, progress)
+        def attempt(bandwidth: float) -> tuple[RidgeChoice, dict[str, Any]]:
+            for kernel, sample in zip(self.kernels, landmarks, strict=True):
+                kernel.fit(sample, bandwidth)
             progress.update()
-        best = max(fits, key=lambda bandwidth: float(fits[bandwidth].held_out.mean()))
-        use(best)
-        return fits[best]
+            choice = RidgeChoice(self.view_features, pilot, self.n_components, self.ridges)
+            return choice, self.kernels.state_dict()
+
+        choice, kernels = max(map(attempt, self.bandwidths), key=lambda a: a[0].held_out.mean())
+        self.kernels.load_state_dict(kernels)
+        return choice.solve() if pilot is rows else super().fit_features(rows, progress)
 
 
 class PCA(CCA):

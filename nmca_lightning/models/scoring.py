@@ -1,7 +1,6 @@
 """The figures that validation and testing report."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -23,11 +22,12 @@ class Scores:
             name: ClusteringAccuracy(sync_on_compute=False) for name in names if cluster
         }
 
-    def update(self, prediction: dict[str, Any], batch: Batch) -> None:
-        views = [view.cpu() for view in prediction["views"]]
+    def update(self, components: Tensor, shared: Tensor | None, batch: Batch) -> None:
+        """Add this process's (rows, views, K) components and (rows, K) shared estimate."""
+        views = list(gather_rows(components).cpu().unbind(1))
         self.correlation.update(views)
-        if batch.sources is not None:
-            self.distance.update(prediction["shared"].cpu(), gather_rows(batch.sources).cpu())
+        if shared is not None and batch.sources is not None:
+            self.distance.update(gather_rows(shared).cpu(), gather_rows(batch.sources).cpu())
         if batch.labels is not None:
             labels = gather_rows(batch.labels).cpu()
             for metric, view in zip(self.accuracies.values(), views, strict=False):

@@ -11,10 +11,8 @@ from nmca_lightning.models.closed_form import ClosedFormModel
 from nmca_lightning.moments import spans
 from nmca_lightning.progress import Progress
 from nmca_lightning.rows import Rows
-from nmca_lightning.solvers.knots import Marginals
 from nmca_lightning.solvers.linear import Directions
-from nmca_lightning.solvers.spline import SplineFit, fit_spline, path_rows
-from nmca_lightning.splines import side_by_side
+from nmca_lightning.solvers.spline import SplineFit, fit_spline
 
 
 def fit_curves(
@@ -26,11 +24,10 @@ def fit_curves(
 ) -> SplineFit:
     """Run the spline solver, and give each view's front its curves."""
     fit = fit_spline(rows, n_components, progress.update, bend)
-    varies = Marginals(side_by_side(path_rows(rows).take().views)).varies
     for front, span in zip(fronts, spans([view.shape[1] for view in rows.data.views]), strict=True):
         front.adopt(fit.linearizer, span)
         # A channel that was constant stays so, or a network after it would meet values unseen.
-        front.set(coefficients=front["coefficients"] * varies[span, None])
+        front.set(coefficients=front["coefficients"] * fit.varies[span, None])
     return fit
 
 

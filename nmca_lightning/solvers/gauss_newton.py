@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nmca_lightning.linalg import whiten_views
 from nmca_lightning.moments import ViewMoments, spans
+from nmca_lightning.solvers.ramps import ChannelMoments
 from nmca_lightning.splines import Basis
 
 # Keeps repeated and constant channels solvable; it is also the least residual that can be seen.
@@ -38,19 +39,6 @@ class Prior:
     stiffness: float
     roughness: float
     anchor: float
-
-
-@dataclass(frozen=True)
-class ChannelMoments:
-    """Each channel's ramps on their own.
-
-    Attributes:
-        covariance: (channels, ramps, ramps).
-        with_scores: (channels, ramps) covariance with the channel's normal scores.
-    """
-
-    covariance: Tensor
-    with_scores: Tensor
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nmca_lightning.linalg import sort_rows
 from nmca_lightning.splines import Basis, Curves, evenly, interpolate
 
 # Knots are as dense for a unit change of log-slope as for this many deviations of height.
@@ -17,7 +18,7 @@ class Marginals:
     def __init__(self, values: Tensor) -> None:
         self.values = values
         self.medians = values.nanmedian(dim=1, keepdim=True).values.nan_to_num()
-        self._sorted = values.nan_to_num(torch.inf).sort(dim=1).values
+        self._sorted = sort_rows(values.nan_to_num(torch.inf))[0]
         self._known = (~values.isnan()).sum(dim=1, keepdim=True).clamp_min(1)
         highest = self._sorted.gather(1, self._known - 1)
         # Rounding error is not variation, and is too narrow to hold knots.
@@ -30,9 +31,11 @@ class Marginals:
         )
 
     def _scores(self, values: Tensor) -> Tensor:
-        values = values.contiguous()
-        ranks = sum(torch.searchsorted(self._sorted, values, right=side) for side in (False, True))
-        return torch.special.ndtri(ranks / (2 * self._known).double())
+        # Binary search is mostly mispredicted branches unless the values come in order.
+        rising, places = sort_rows(values)
+        ranks = sum(torch.searchsorted(self._sorted, rising, right=side) for side in (False, True))
+        scores = torch.special.ndtri(ranks / (2 * self._known).double())
+        return torch.empty_like(scores).scatter_(1, places, scores)
 
     def normal_scores(self, values: Tensor) -> Tensor:
         """The Gaussian quantile of the rank that each (channels, rows) value would have."""

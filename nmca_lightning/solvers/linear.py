@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import scipy.linalg
+import scipy.sparse.linalg
 import torch
 from torch import Tensor
 
-from nmca_lightning.distributed import own_rows
+from nmca_lightning.distributed import own_rows, own_span
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.linalg import component_correlations, principal_axes
-from nmca_lightning.moments import ViewMoments, spans
+from nmca_lightning.moments import ViewMoments, may_have_gaps, spans
 from nmca_lightning.rows import Rows
 from nmca_lightning.splits import N_FOLDS
 
@@ -74,7 +76,7 @@ class RidgePath:
     def solve(self, ridges: Sequence[float]) -> Directions:
         """Unit-variance components, by falling correlation net of the (absolute) ridges."""
         gain = torch.cat([v + r for v, r in zip(self.variances, ridges, strict=True)]).rsqrt()
-        coupling = self.cross * gain * gain[:, None]
+        coupling = (self.cross * gain).mul_(gain[:, None])
         vectors = _leading_vectors(coupling, self.ranks, self.n_components)
         vectors = torch.cat(
             [torch.nn.functional.normalize(v, dim=0) for v in vectors.split(self.ranks)]
@@ -88,7 +90,16 @@ class RidgePath:
         return Directions.centred(weights, self.means)
 
 
+def _is_large(ranks: Sequence[int]) -> bool:
+    """Whether a dense solve would take seconds. That of two views needs only the narrower."""
+    return len(ranks) > 2 and sum(ranks) > 1600
+
+
 def _leading_vectors(coupling: Tensor, ranks: list[int], count: int) -> Tensor:
+    if _is_large(ranks) and count < 50:
+        start = np.random.default_rng(0).normal(size=len(coupling))
+        found = scipy.sparse.linalg.eigsh(coupling.numpy(), count, which="LA", v0=start, tol=1e-10)
+        return torch.from_numpy(found[1]).flip(1)
     if len(ranks) == 2:
         cross = coupling[: ranks[0], ranks[0] :]
         if ranks[0] <= ranks[1]:
@@ -110,6 +121,11 @@ def _top_eigenvectors(matrix: Tensor, count: int) -> Tensor:
 def pilot_rows(rows: Rows) -> Rows:
     """The sample on which settings are chosen: every row, unless there are very many."""
     return rows.sample(max(2000, min(20_000, 40_000_000 // rows.row_values)))
+
+
+def _mean_variance(view: Tensor) -> float:
+    known = view[~view[:, 0].isnan()] if may_have_gaps(view[:, 0]) else view
+    return float(known.norm().square() / known.numel() - known.mean(dim=0).square().mean())
 
 
 def _row_space(view: Tensor) -> Tensor | None:
@@ -152,10 +168,13 @@ class _CrossValidation:
         return component_correlations(torch.cat([pooled, -pooled], dim=1))
 
 
-def _best_ridges(score: Callable[[tuple[int, ...]], float], n_views: int) -> tuple[int, ...]:
-    """Places in ``RIDGES``: the best for all views, then each view's moved while that pays."""
+def _best_ridges(
+    score: Callable[[tuple[int, ...]], float], n_views: int, alike: bool
+) -> tuple[int, ...]:
+    """Places in ``RIDGES``: the best for all views, then each view's moved while that pays, unless
+    they are to stay ``alike``."""
     best = max(((place,) * n_views for place in range(0, len(RIDGES), 2)), key=score)
-    moved = True
+    moved = not alike
     while moved:
         moved = False
         for view in range(n_views):
@@ -171,20 +190,26 @@ class _Reduction:
     """Features in the coordinates of the pilot's row space, for views wider than it is long."""
 
     def __init__(self, features: Features, rows: Rows) -> None:
-        self.pilot = pilot_rows(rows)
+        self.features, self.rows, self.pilot = features, rows, pilot_rows(rows)
         sample = features(self.pilot.take().views)
-        self.units = [float((v - v.nanmean(dim=0)).square().nanmean()) for v in sample]
+        self.units = [_mean_variance(view) for view in sample]
         self.bases = [_row_space(view) for view in sample]
         self.sample = self._reduce(sample)
-        self.moments = ViewMoments([view.shape[1] for view in self.sample])
-        for block in own_rows(rows):
-            self.moments.add(self._reduce(features(block.views)))
-        self.moments.sync()
 
     def _reduce(self, views: list[Tensor]) -> list[Tensor]:
         return [
             v if basis is None else v @ basis for v, basis in zip(views, self.bases, strict=True)
         ]
+
+    def path(self, n_components: int) -> RidgePath:
+        """From a pass over all the rows."""
+        moments = ViewMoments([view.shape[1] for view in self.sample])
+        if self.pilot is self.rows:
+            moments.add([view[own_span(self.rows.count)] for view in self.sample])
+        else:
+            for block in own_rows(self.rows):
+                moments.add(self._reduce(self.features(block.views)))
+        return RidgePath(moments.sync(), n_components, self.rows.data.names)
 
     def restore(self, weights: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -195,36 +220,54 @@ class _Reduction:
 def fit_principal_axes(features: Features, rows: Rows, n_components: int) -> list[Tensor]:
     """Each view's (width, K) directions of most variance."""
     reduction = _Reduction(features, rows)
-    path = RidgePath(reduction.moments, n_components, rows.data.names)
-    return reduction.restore([axes[:, :n_components] for axes in path.axes])
+    return reduction.restore([axes[:, :n_components] for axes in reduction.path(n_components).axes])
 
 
-def fit_linear(
-    features: Features, rows: Rows, n_components: int, ridges: Sequence[float] | None = None
-) -> LinearFit:
-    """Ridge CCA on all ``rows``.
+class RidgeChoice:
+    """Each view's ridge and the (K,) ``held_out`` correlations with it, from the pilot rows.
 
     Args:
         features: Maps views to float64 (rows, width) features, roughly centred; NaN rows mark a
             missing view.
         ridges: One a view, as shares of its mean variance; by default chosen by cross-validation.
     """
-    reduction, names = _Reduction(features, rows), rows.data.names
-    path = RidgePath(reduction.moments, n_components, names)
-    validation = _CrossValidation(reduction.sample, reduction.pilot.folds(), n_components, names)
 
-    def absolute(shares: Sequence[float]) -> list[float]:
-        return [share * unit for share, unit in zip(shares, reduction.units, strict=True)]
+    def __init__(
+        self,
+        features: Features,
+        rows: Rows,
+        n_components: int,
+        ridges: Sequence[float] | None = None,
+    ) -> None:
+        self._reduction, self._n_components = _Reduction(features, rows), n_components
+        sample, folds = self._reduction.sample, self._reduction.pilot.folds()
+        validation = _CrossValidation(sample, folds, n_components, rows.data.names)
 
-    @cache
-    def held_out(shares: tuple[float, ...]) -> Tensor:
-        return validation.correlations(absolute(shares))
+        @cache
+        def held_out(shares: tuple[float, ...]) -> Tensor:
+            return validation.correlations(self._absolute(shares))
 
-    def score(places: tuple[int, ...]) -> float:
-        return float(held_out(tuple(RIDGES[place] for place in places)).mean())
+        def score(places: tuple[int, ...]) -> float:
+            return float(held_out(tuple(RIDGES[place] for place in places)).mean())
 
-    if ridges is None:
-        ridges = [RIDGES[place] for place in _best_ridges(score, len(names))]
-    found = path.solve(absolute(ridges))
-    directions = Directions(reduction.restore(found.weights), found.offsets)
-    return LinearFit(directions, tuple(ridges), held_out(tuple(ridges)))
+        if ridges is None:
+            alike = _is_large([view.shape[1] for view in sample])
+            ridges = [RIDGES[place] for place in _best_ridges(score, len(sample), alike)]
+        self.ridges = tuple(ridges)
+        self.held_out = held_out(self.ridges)
+
+    def _absolute(self, shares: Sequence[float]) -> list[float]:
+        return [share * unit for share, unit in zip(shares, self._reduction.units, strict=True)]
+
+    def solve(self) -> LinearFit:
+        """On all the rows."""
+        found = self._reduction.path(self._n_components).solve(self._absolute(self.ridges))
+        directions = Directions(self._reduction.restore(found.weights), found.offsets)
+        return LinearFit(directions, self.ridges, self.held_out)
+
+
+def fit_linear(
+    features: Features, rows: Rows, n_components: int, ridges: Sequence[float] | None = None
+) -> LinearFit:
+    """Ridge CCA on all ``rows``, with the arguments of ``RidgeChoice``."""
+    return RidgeChoice(features, rows, n_components, ridges).solve()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice, takewhile
 from math import inf
 from typing import Any
@@ -15,7 +16,6 @@ from nmca_lightning.moments import ViewMoments, present
 from nmca_lightning.rows import Rows
 from nmca_lightning.solvers.gauss_newton import (
     DIRECT_LIMIT,
-    ChannelMoments,
     Disagreement,
     Objective,
     Point,
@@ -25,6 +25,7 @@ from nmca_lightning.solvers.gauss_newton import (
 )
 from nmca_lightning.solvers.knots import Marginals, refine
 from nmca_lightning.solvers.linear import Directions, RidgePath, fit_linear, pilot_rows
+from nmca_lightning.solvers.ramps import as_ramps, channel_moments
 from nmca_lightning.solvers.robust import (
     disagreement,
     gain_over,
@@ -82,6 +83,7 @@ class SplineFit:
 
     Attributes:
         held_out: (K,) correlations on rows that chose this stop but did not fit it.
+        varies: (channels,) False for a channel that was constant.
         prior: None for the linear fit.
         typical: (K,) the median disagreement, where rows far beyond it are to count less.
     """
@@ -90,6 +92,7 @@ class SplineFit:
     directions: Directions
     ridges: tuple[float, ...]
     held_out: Tensor
+    varies: Tensor
     prior: Prior | None = None
     typical: Tensor | None = None
 
@@ -105,20 +108,12 @@ class SplineFit:
         return 1 / (1 + (disagreement(self(views)) / self.typical).mean(dim=1) / tolerance)
 
 
-def _ramps(basis: Basis, values: Tensor) -> Tensor:
-    """(channels, ramps, rows) the sums of each B-spline and all that follow it."""
-    ramps = basis.design(values)
-    for index in range(basis.size - 2, 0, -1):
-        ramps[:, index] += ramps[:, index + 1]
-    return ramps[:, 1:]
-
-
 def _is_lopsided(residuals: Tensor) -> bool:
     """One component near exact beside a poor one is the mark of a local minimum."""
     return bool(residuals.max() > 30 * residuals.min())
 
 
-def path_rows(rows: Rows) -> Rows:
+def _path_rows(rows: Rows) -> Rows:
     """The pilot rows, or fewer where channels are many: a stop's cost is their square a row."""
     return pilot_rows(rows).sample(max(2000, PATH_VALUES // rows.row_values))
 
@@ -128,7 +123,7 @@ class _Path:
 
     def __init__(self, rows: Rows, n_components: int) -> None:
         self.rows, self.n_components = rows, n_components
-        pilot = path_rows(rows)
+        pilot = _path_rows(rows)
         self.views = pilot.take().views
         self.marginals = Marginals(side_by_side(self.views))
         self.straight = Linearizer(self.marginals.straight(), self.marginals.medians)
@@ -141,6 +136,23 @@ class _Path:
             self.whole[:] = True
         self.judging = [view[self.held & self.whole] for view in self.views]
         self.most_pieces = MAX_RAMPS // len(self.marginals.varies) - DEGREE + 1
+
+    @cached_property
+    def values(self) -> Tensor:
+        return self.straight.values(self.views)
+
+    @cached_property
+    def scores(self) -> Tensor:
+        return self.marginals.normal_scores(self.values)
+
+    @cached_property
+    def trusted(self) -> tuple[Marginals, Tensor, Tensor]:
+        """The marginals, normal scores and (rows,) weights without gaps and suspected outliers."""
+        kept = self.whole & ~suspect_rows(self.scores)
+        if kept.all():
+            return self.marginals, self.scores, kept.double()
+        marginals = Marginals(self.marginals.values[:, kept])
+        return marginals, marginals.normal_scores(self.values), kept.double()
 
     def residuals(self, fit: SplineFit) -> Tensor:
         return robust_residuals(fit(self.judging))
@@ -175,32 +187,16 @@ class _Path:
                 values = self.straight.values(views)
                 inside = (values >= basis.knots[:, :1]) & (values <= basis.knots[:, -1:])
                 inside = (inside | ~self.marginals.varies[:, None]).all(dim=0)
-                moments.add(by_view(_ramps(basis, values), views), inside * weights)
+                moments.add(by_view(as_ramps(basis.design(values)), views), inside * weights)
         return moments
-
-    def channel_moments(self, basis: Basis, scores: Tensor, weights: Tensor) -> ChannelMoments:
-        """Of the pilot rows, given their normal scores and weights."""
-        shares, covariances, with_scores = weights / weights.sum(), [], []
-        parts = basis.knots, self.straight.values(self.views), scores
-        for knots, values, own in zip(*[part.split(16) for part in parts], strict=True):
-            ramps = _ramps(Basis(knots), values)
-            ramps = (ramps - (ramps @ shares)[..., None]).mul_(shares.sqrt())
-            covariances.append(ramps @ ramps.mT)
-            with_scores.append((ramps @ (own * shares.sqrt())[..., None])[..., 0])
-        covariance, with_score = torch.cat(covariances), torch.cat(with_scores)
-        # Any values do for a channel that is constant on these rows: only its prior moves it.
-        varies = (with_score.sum(dim=1) > 1e-9)[:, None]
-        return ChannelMoments(
-            torch.where(varies[..., None], covariance, torch.eye(basis.size - 1).double()),
-            torch.where(varies, with_score, 1),
-        )
 
     def problem(
         self, basis: Basis, scores: Tensor, weights: Tensor, ridges: Sequence[float]
     ) -> Disagreement:
         """On the fitting rows, given the pilot rows' normal scores and weights."""
         moments = self.gather(basis, [(self.fitting, weights[~self.held])])
-        return Disagreement(basis, moments, self.channel_moments(basis, scores, weights), ridges)
+        channels = channel_moments(basis, self.values, scores, weights)
+        return Disagreement(basis, moments, channels, ridges)
 
     def settle(self, stop: SplineFit, data: Disagreement, point: Point) -> SplineFit:
         """``stop`` with the curves at ``point``, centred, and their unit-variance directions."""
@@ -220,8 +216,7 @@ class _Path:
     def smooth_stops(self, linear: SplineFit) -> Iterator[SplineFit]:
         basis = self.marginals.gaussian(SMOOTH_PIECES).basis
         ridges = tuple(max(ridge, SMOOTH_RIDGE) for ridge in linear.ridges)
-        scores = self.marginals.normal_scores(self.straight.values(self.views))
-        data = self.problem(basis, scores, linear.row_weights(self.views), ridges)
+        data = self.problem(basis, self.scores, linear.row_weights(self.views), ridges)
         steps = basis.gaps
         for prior in SMOOTH_PRIORS:
             point = minimise(Objective(data, prior, self.floors(linear)), steps, SMOOTH_TOLERANCE)
@@ -231,10 +226,7 @@ class _Path:
     def fine_stops(
         self, linear: SplineFit, spare: int = 0, caution: float = 1
     ) -> Iterator[SplineFit]:
-        values = self.straight.values(self.views)
-        trusted = self.whole & ~suspect_rows(self.marginals.normal_scores(values))
-        marginals = Marginals(self.marginals.values[:, trusted])
-        scores, weights = marginals.normal_scores(values), trusted.double()
+        marginals, scores, weights = self.trusted
         fit = replace(linear, ridges=(0.0,) * len(self.views))
         count = min(self.n_components + spare, *[view.shape[1] for view in self.views])
         floors = torch.full((count,), FLOOR, dtype=torch.float64)
@@ -309,8 +301,9 @@ class _Path:
         enough = max(len(self.held), ROWS_PER_RAMP * curves.steps.numel())
         rows = self.rows if prior.stiffness else self.rows.sample(enough)
         blocks = ((block.views, stop.row_weights(block.views)) for block in own_rows(rows))
-        scores = self.marginals.normal_scores(self.straight.values(self.views))
-        channels = self.channel_moments(curves.basis, scores, stop.row_weights(self.views))
+        channels = channel_moments(
+            curves.basis, self.values, self.scores, stop.row_weights(self.views)
+        )
         data = Disagreement(
             curves.basis, self.gather(curves.basis, blocks).sync(), channels, stop.ridges
         )
@@ -331,7 +324,7 @@ def fit_spline(
     """
     path = _Path(rows, n_components)
     ridge_cca = fit_linear(path.straight, rows, n_components)
-    linear = SplineFit(path.straight, ridge_cca.directions, ridge_cca.ridges, ridge_cca.held_out)
+    linear = SplineFit(path.straight, **vars(ridge_cca), varies=path.marginals.varies)
     progress()
     n_rows, n_channels = len(path.fitting[0]), len(path.marginals.varies)
     if not bend or n_rows < max(MIN_ROWS, n_channels) or path.most_pieces < SMOOTH_PIECES:
