@@ -19,8 +19,9 @@ demo: install
 	@echo "To see the training curves: $(BIN)/tensorboard --logdir lightning_logs"
 	@echo "Open the report in a browser: $(RUN)/analysis/report.html"
 
+# The tests' matrices are small, so processes gain more than threads.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
