@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import numpy as np
@@ -25,11 +25,16 @@ def check_row_counts(counts: Sequence[int], names: Sequence[str]) -> None:
         )
 
 
+def _as_text(ids: np.ndarray) -> pd.Index:
+    return pd.Index(ids).astype(str)
+
+
 def comparable(ids: np.ndarray) -> pd.Index:
     """Ids as text, less what saving a file can change: case, leading zeros, last digits."""
     if ids.dtype.kind == "f":
-        return pd.Index([f"{value:.13g}" for value in ids])
-    return pd.Index(ids.astype(str)).str.casefold().str.replace(r"^0+(?=\d+$)", "", regex=True)
+        return pd.Index([f"{value:.13g}" for value in ids.tolist()])
+    text = _as_text(ids).str.lower()
+    return text.where(~text.str.isdecimal(), text.str.lstrip("0").str.rjust(1, "0"))
 
 
 def _as_dates(ids: np.ndarray) -> pd.Index | None:
@@ -45,15 +50,30 @@ def _as_dates(ids: np.ndarray) -> pd.Index | None:
     return whole[0] if len(whole) == 1 else None
 
 
-def _spelled_alike(columns: list[np.ndarray]) -> list[pd.Index]:
+def _spellings(columns: list[np.ndarray]) -> Iterator[list[pd.Index]]:
+    """Ways to write all the ids alike, the most forgiving first."""
     if all(ids.dtype.kind == "i" for ids in columns):
-        return [pd.Index(ids) for ids in columns]
+        yield [pd.Index(ids) for ids in columns]
+        return
     dates = [index for ids in columns if (index := _as_dates(ids)) is not None]
     if len(dates) == len(columns):
-        return dates
-    loose = [comparable(ids) for ids in columns]
-    exact = (pd.Index(ids.astype(str)) for ids in columns)
-    return loose if all(index.is_unique for index in loose) else list(exact)
+        yield dates
+    yield [comparable(ids) for ids in columns]
+    yield [_as_text(ids) for ids in columns]
+
+
+def _sample_numbers(ids: dict[View, np.ndarray]) -> list[np.ndarray]:
+    """For each view, the (rows,) sample of each row. Samples count from 0 as they first appear."""
+    for view, values in ids.items():
+        _check_filled(view, values)
+    ends = np.cumsum([len(values) for values in ids.values()])
+    for first, *others in _spellings(list(ids.values())):
+        numbers = np.split(first.append(others).factorize()[0], ends[:-1])
+        if all(np.bincount(own).max() == 1 for own in numbers):
+            return numbers
+    for view, values in ids.items():
+        _check_distinct(view, values)
+    return numbers
 
 
 def named_keys(view: View) -> list[str]:
@@ -75,9 +95,10 @@ def _named_ids(views: Sequence[View]) -> dict[View, np.ndarray]:
         columns = [view.keys[key] for key in (common or named_keys(view))[:n_keys]]
         return reduce(lambda a, b: (a.astype(str) + " " + b.astype(str)).astype(object), columns)
 
-    for n_keys in range(1, 1 + (len(common) or max(len(view.keys) for view in named))):
+    most = len(common) or max(len(view.keys) for view in named)
+    for n_keys in range(1, most + 1):
         ids = {view: first(view, n_keys) for view in named}
-        if all(pd.Index(values).is_unique for values in ids.values()):
+        if n_keys < most and all(pd.Index(values).is_unique for values in ids.values()):
             break
     return ids
 
@@ -100,10 +121,13 @@ def _with_row_numbers(views: Sequence[View], ids: dict[View, np.ndarray]) -> dic
     return {view: view.keys[UNNAMED] for view in numbered}
 
 
-def _check_distinct(view: View, ids: np.ndarray) -> None:
+def _check_filled(view: View, ids: np.ndarray) -> None:
     empty = pd.isna(ids) | (ids == "")
     if empty.any():
         raise InputError(f"{view.origin} has no id in data row {np.argmax(empty) + 1}; add it")
+
+
+def _check_distinct(view: View, ids: np.ndarray) -> None:
     repeated = pd.unique(ids[pd.Index(ids).duplicated()])
     if len(repeated):
         raise InputError(
@@ -129,23 +153,25 @@ def _same_order(ids: dict[View, np.ndarray]) -> bool:
         return False
     # A few repeats are a fault; many are a subject or trial, whose rows follow in order.
     if named_keys(view) and len(pd.unique(first)) > len(first) / 2:
+        _check_filled(view, first)
         _check_distinct(view, first)
     return True
 
 
 def _join(ids: dict[View, np.ndarray], n_views: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    for view, values in ids.items():
-        _check_distinct(view, values)
-    indexes = _spelled_alike(list(ids.values()))
-    every = indexes[0].append(indexes[1:n_views])
-    is_new = ~every.duplicated()
-    places = [index.get_indexer(every[is_new]) for index in indexes]
+    numbers = _sample_numbers(ids)
     shown = list(ids.values())[:n_views]
-    as_text = len({values.dtype.kind == "O" for values in shown}) > 1
-    row_ids = np.concatenate([v.astype(str).astype(object) if as_text else v for v in shown])[
-        is_new
-    ]
-    found = np.array(places) >= 0
+    if len({values.dtype.kind == "O" for values in shown}) > 1:
+        shown = [_as_text(values).to_numpy(object) for values in shown]
+    every = np.concatenate(numbers[:n_views])
+    is_new = np.diff(np.maximum.accumulate(every), prepend=-1) > 0
+    row_ids = np.concatenate(shown)[is_new]
+    places = np.full((len(ids), max(own.max() for own in numbers) + 1), -1)
+    for rows, own in zip(places, numbers, strict=True):
+        rows[own] = np.arange(len(own))
+    # Samples that only an annotation has are numbered last.
+    places = places[:, : len(row_ids)]
+    found = places >= 0
     for number, (view, values) in enumerate(ids.items()):
         others = np.delete(found[:n_views], number, 0) if number < n_views else found[:n_views]
         if len(others) and not (found[number] & others.any(0)).any():
@@ -158,7 +184,7 @@ def _join(ids: dict[View, np.ndarray], n_views: int) -> tuple[np.ndarray, list[n
         if not found[number].all():
             lacking = row_ids[~found[number]]
             notify(f"{view.origin} lacks {len(lacking)} of {len(row_ids)} ids: {some(lacking)}")
-    return row_ids, places
+    return row_ids, list(places)
 
 
 def match_rows(

@@ -74,17 +74,21 @@ class Edited(Stream):
         self.codes = np.array(codes, self.dtype)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        wanted, repeat = np.unique(self.places[rows], return_inverse=True)
-        values = np.empty((len(wanted), *self.shape[1:]), self.dtype)
-        values[wanted >= 0] = self.source[wanted[wanted >= 0]]
-        if len(wanted) and wanted[0] < 0:
-            values[0] = np.nan
+        places = self.places[rows]
+        if isinstance(self.source, Stream):
+            wanted, repeat = np.unique(places.clip(0), return_inverse=True)
+            values = self.source[wanted][repeat]
+        else:
+            values = self.source[places]
+        values = values.astype(self.dtype, copy=False)
+        if (absent := places < 0).any():
+            values[absent] = np.nan
         for code in self.codes:
             values[values == code] = np.nan
-        return values[repeat]
+        return values
 
 
 def edit(values: np.ndarray | Stream, places: np.ndarray, codes: Sequence[float] = ()) -> Any:
     """``Edited``, carried out at once unless the view is a stream."""
     edited = Edited(values, places, codes)
-    return edited if isinstance(values, Stream) else np.asarray(edited)
+    return edited if isinstance(values, Stream) else edited[np.arange(len(edited))]

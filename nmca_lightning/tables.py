@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import cache
 from itertools import permutations
 
 import numpy as np
@@ -25,8 +26,7 @@ def as_ids(column: pd.Series | pd.Index) -> np.ndarray:
     if column.dtype.kind in "iuf":
         values = column.to_numpy(np.float64, na_value=np.nan)
         return values.astype(np.int64) if _is_whole(values) else values
-    text = np.where(column.isna(), "", column.astype(str).to_numpy(object))
-    return np.array([value.strip() for value in text], object)
+    return np.where(column.isna(), "", column.astype(str).str.strip().to_numpy(object))
 
 
 def index_keys(index: pd.Index) -> dict[str, np.ndarray]:
@@ -83,6 +83,7 @@ class Table:
         self.kinds = [dtype.kind for dtype in frame.dtypes]
         self.keys: dict[str, np.ndarray] = {}
         self.id_columns: list[int] = []
+        self._ids = cache(lambda column: as_ids(frame.iloc[:, column]))
         for column in id_columns:
             self._add_key(column, f"{CHOSEN}{len(self.keys)}")
         if not id_columns and frame.size:
@@ -92,9 +93,6 @@ class Table:
 
     def title(self, column: int) -> str:
         return self.names[column] if self.names else f"column {column + 1}"
-
-    def _ids(self, column: int) -> np.ndarray:
-        return as_ids(self.frame.iloc[:, column])
 
     def _add_key(self, column: int, name: str) -> None:
         ids = self._ids(column)

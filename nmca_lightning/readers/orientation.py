@@ -16,8 +16,10 @@ def _overlap(ids: Sequence[np.ndarray | None]) -> bool:
     """Whether each set of ids shares most of its members with the first, or the first with it."""
     if any(values is None for values in ids):
         return False
-    first, *others = (set(comparable(values)) for values in ids if values is not None)
-    return all(len(first & other) > min(len(first), len(other)) / 2 for other in others)
+    first, *others = (comparable(values).unique() for values in ids if values is not None)
+    return all(
+        np.sum(first.get_indexer(other) >= 0) > min(len(first), len(other)) / 2 for other in others
+    )
 
 
 def _ambiguous(found: Sequence[Found]) -> InputError:

@@ -23,7 +23,7 @@ def _sheet_table(cells: pd.DataFrame, origin: str, options: Options) -> Table | 
     layout = find_layout(head, origin, options)
     body = cells.iloc[layout.start :]
     body = body.mask(body.isin([*MISSING_TEXT, *options.missing_text])).infer_objects()
-    texts = [cell for cell in body.to_numpy(object)[:HEAD_ROWS].flat if isinstance(cell, str)]
+    texts = [cell for cell in body[:HEAD_ROWS].to_numpy(object).flat if isinstance(cell, str)]
     decimal = options.decimal or decimal_mark(filter(is_number, texts), origin)
     return make_table(body, layout.names, origin, options, decimal)
 
