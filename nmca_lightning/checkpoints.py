@@ -72,7 +72,8 @@ class VettedCheckpointIO(TorchCheckpointIO):
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
-    # Beside the target, as only a rename within one file system is atomic.
+    # Beside the target, as only a rename within one file system is atomic. Unlike with
+    # outputs.drafting, a killed run leaves no stub that ends in .ckpt, and the next save reuses it.
     draft = Path(path).with_name(f".{Path(path).name}.part")
     draft.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -1,6 +1,5 @@
 """Results on disk. A file appears whole or not at all, and replaces nothing unasked."""
 
-import csv
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,16 +8,14 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from nmca_lightning.errors import InputError
+from nmca_lightning.progress import Progress
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
-def spreadsheet_text(values: Iterable[Any]) -> list[str]:
-    """The values as text that a spreadsheet will not run as a formula."""
-    return [f"'{text}" if text.startswith(_FORMULA_STARTS) else text for text in map(str, values)]
+_BLOCK_ROWS = 2**15
 
 
 @contextmanager
@@ -58,19 +55,46 @@ def drafting(folder: Path, names: Sequence[str], overwrite: bool) -> Iterator[Pa
             scratch.rename(folder)
 
 
+def _number_cells(values: np.ndarray) -> pa.Array:
+    """The fewest digits that give back each number at its own precision; NaN is an empty cell."""
+    if values.dtype.kind in "iu":
+        return pa.array(values).cast(pa.string())
+    if values.dtype not in (np.float32, np.float64):
+        return pa.array(np.where(np.isnan(values), "", values.astype(str)))
+    # Arrow is far quicker than NumPy, but spells exponents otherwise and writes 1.0 as 1.
+    unusual = (np.abs(values) < 1e-3) | (np.abs(values) >= 1e6) | (values == np.floor(values))
+    cells = pa.array(values, from_pandas=True).cast(pa.string())
+    spelled = pa.array(values[unusual].astype(str), pa.string())
+    return pc.replace_with_mask(cells, pa.array(unusual), spelled).fill_null("")
+
+
+def _text_cells(values: Sequence[str] | np.ndarray) -> pa.Array:
+    """Text that a spreadsheet will not run as a formula, in quotes where CSV needs them."""
+    cells = pc.replace_substring_regex(pa.array(values, pa.string()), r"^([-=+@\t\r])", r"'\1")
+    cells = pc.replace_substring(cells, '"', '""')
+    return pc.replace_substring_regex(cells, r'(?s)^(.*[",\r\n].*)$', r'"\1"')
+
+
+def csv_lines(columns: Iterable[np.ndarray]) -> str:
+    """A line for each row of the (rows,) columns of text or numbers."""
+    cells = [_text_cells(c) if c.dtype.kind in "UO" else _number_cells(c) for c in columns]
+    return "\r\n".join([*pc.binary_join_element_wise(*cells, ",").to_pylist(), ""])
+
+
+def csv_header(names: Sequence[str]) -> str:
+    return ",".join(_text_cells(names).to_pylist()) + "\r\n"
+
+
 class _Csv:
     def __init__(self, path: Path, n_rows: int, stack: ExitStack) -> None:
-        self.writer = csv.writer(stack.enter_context(path.open("w", encoding="utf-8", newline="")))
+        self.file = stack.enter_context(path.open("w", encoding="utf-8", newline=""))
 
     def write(self, start: int, arrays: dict[str, np.ndarray]) -> None:
         (_, ids), *blocks = arrays.items()
         if start == 0:
             names = [f"{name}_{k + 1}" for name, block in blocks for k in range(block.shape[1])]
-            self.writer.writerow(spreadsheet_text(["id", *names]))
-        # NumPy prints the fewest digits that give back the number at its own precision.
-        cells = np.hstack([np.where(np.isnan(b), "", b.astype(str)) for _, b in blocks]).tolist()
-        first = spreadsheet_text(ids) if ids.dtype.kind == "U" else ids.tolist()
-        self.writer.writerows([row_id, *row] for row_id, row in zip(first, cells, strict=True))
+            self.file.write(csv_header(["id", *names]))
+        self.file.write(csv_lines([ids, *(column for _, block in blocks for column in block.T)]))
 
 
 class _Hdf5:
@@ -106,7 +130,7 @@ class _Npz:
             self.spools[name][1].append(array[:0].copy())
 
     def _pack(self) -> None:
-        with zipfile.ZipFile(self.path, "w") as archive:
+        with Progress(f"Packing {self.path.name}"), zipfile.ZipFile(self.path, "w") as archive:
             for name, (spool, empties) in self.spools.items():
                 # Text ids may be longer in a later block than in the first.
                 empty = np.concatenate(empties)
@@ -157,8 +181,12 @@ class TableWriter:
             if name == "id" or len(block) != len(ids):
                 raise InputError(f"Cannot write {name!r}, {len(block)} rows, beside {len(ids)} ids")
             arrays[name] = np.asarray(block)
-        self._sink.write(self._written, arrays)
-        self._written += len(ids)
+        with Progress(f"Writing {self.path.name}") as bar:
+            for start in range(0, len(ids) or 1, _BLOCK_ROWS):
+                bar.detail = f"row {self._written:,} of {self.n_rows:,}"
+                part = {name: array[start : start + _BLOCK_ROWS] for name, array in arrays.items()}
+                self._sink.write(self._written, part)
+                self._written += len(part["id"])
 
     def _check_whole(self, failure: Any, *_: Any) -> None:
         if failure is None and self._written != self.n_rows:

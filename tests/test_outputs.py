@@ -1,10 +1,13 @@
 import csv
+import io
 
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from test_progress import screen  # noqa: F401
 
+from nmca_lightning import outputs
 from nmca_lightning.errors import InputError
 from nmca_lightning.outputs import TableWriter
 
@@ -65,3 +68,31 @@ def test_users_text_is_never_a_formula(tmp_path):
         writer.write(["=1+1", "@x"], {"+view": np.array([[-1.0], [2.0]])})
     rows = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
     assert rows == [["id", "'+view_1"], ["'=1+1", "-1.0"], ["'@x", "2.0"]]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
+def test_csv_is_what_the_csv_module_writes(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(outputs, "_BLOCK_ROWS", 1000)
+    rng = np.random.default_rng(0)
+    reach = {np.float16: 4, np.int32: 8}.get(dtype, 20)
+    values = rng.normal(size=(2400, 2)) * 10.0 ** rng.integers(-reach, reach, (2400, 2))
+    values = values.astype(dtype)
+    if dtype != np.int32:
+        values[:3] = [[np.nan, np.inf], [-0.0, 3], [1e-4, 1e-3]]
+    ids = ["plain", "", 'a "b"', "c,d", "e\nf", "g\r", " é "] * 300 + ["-1,2", "\t", "=\n"] * 100
+    with TableWriter("out.csv", 2400) as writer:
+        writer.write(ids, {"a,b": values})
+    expected = io.StringIO()
+    rows = [
+        ["'" * (number >= 2100) + ids[number], *(str(v).replace("nan", "") for v in row)]
+        for number, row in enumerate(values)
+    ]
+    csv.writer(expected).writerows([["id", "a,b_1", "a,b_2"], *rows])
+    assert (tmp_path / "out.csv").read_bytes() == expected.getvalue().encode()
+
+
+def test_a_slow_write_shows_its_file(screen, monkeypatch):  # noqa: F811
+    stderr = screen()
+    monkeypatch.setattr(outputs._Csv, "write", lambda *_: stderr.wait_for("out.csv: row 0 of 5"))
+    with TableWriter("out.csv", 5) as writer:
+        writer.write(IDS, {"shared": SHARED})

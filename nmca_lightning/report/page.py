@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-from collections.abc import Callable
 from typing import Any
 
 import jinja2
@@ -11,6 +10,7 @@ from matplotlib.figure import Figure
 
 from nmca_lightning.evidence import LEVEL
 from nmca_lightning.plots import MAX_COMPONENTS, quiet_fonts
+from nmca_lightning.progress import Progress
 from nmca_lightning.report.analysis import Analysis
 from nmca_lightning.report.figures import report_figures
 from nmca_lightning.report.verdict import correlation_text, p_text
@@ -27,12 +27,13 @@ def _image(figure: Figure) -> dict[str, Any]:
     return {"data": base64.b64encode(file.getvalue()).decode(), "width": width, "height": height}
 
 
-def render_page(analysis: Analysis, step: Callable[[], Any] = lambda: None) -> str:
-    """The report as HTML, in which every name is escaped. ``step`` is called after each figure."""
+def render_page(analysis: Analysis) -> str:
+    """The report as HTML, in which every name is escaped."""
     images = {}
-    for name, figure in report_figures(analysis).items():
-        images[name] = _image(figure)
-        step()
+    with Progress("Drawing") as bar:
+        for name, figure in report_figures(analysis).items():
+            bar.detail = name.replace("_", " ")
+            images[name] = _image(figure)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("nmca_lightning", "report"),
         autoescape=True,
