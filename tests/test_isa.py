@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import subspace_angles
 from sklearn.utils.estimator_checks import check_estimator
+from test_progress import screen  # noqa: F401
 
 import nmca_lightning
-from nmca_lightning import ISA
+from nmca_lightning import ISA, progress
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.errors import InputError
+from nmca_lightning.isa import estimator
 from nmca_lightning.isa.amari import amari_index
 from nmca_lightning.isa.sources import all_k_independent, draw_source_set
 from nmca_lightning.isa.trial import SOURCE_NAMES, theorem_trial
@@ -212,3 +214,20 @@ def test_mother_and_foetus_fall_in_different_groups(real_data, n_subspaces):
     assert mother.sum() >= 2 and foetus.sum() == 2
     assert not any(mother[group].any() and foetus[group].any() for group in isa.groups_)
     assert any(mother[group].sum() == mother.sum() for group in isa.groups_)
+
+
+@pytest.mark.parametrize("shown", [True, False])
+def test_a_slow_fit_shows_progress_unless_told_not_to(screen, monkeypatch, shown):  # noqa: F811
+    stderr, separate = screen(), estimator.separate
+
+    def slow(*arguments):
+        assert bool(progress._open) == shown
+        if shown:
+            stderr.wait_for("Unmixing")
+        return separate(*arguments)
+
+    monkeypatch.setattr(estimator, "separate", slow)
+    data = np.random.default_rng(0).random((5000, 2))
+    isa = ISA(refine=False, progress=shown).fit(data)
+    assert_allclose(isa.transform(data), np.linalg.solve(isa.mixing_, (data - data.mean(0)).T).T)
+    assert bool(stderr.getvalue()) == shown

@@ -2,10 +2,12 @@ import mne
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from test_progress import screen  # noqa: F401
 
 from nmca_lightning import read_views
 from nmca_lightning.datamodules import MNEViews
 from nmca_lightning.errors import InputError
+from nmca_lightning.readers import meeg
 from nmca_lightning.readers.meeg import open_recording
 
 mne.set_log_level("error")
@@ -135,3 +137,15 @@ def test_a_damaged_recording_gives_one_line(tmp_path):
 def test_real_formats(real_data, path, ch_types, shape):
     recording = open_recording(real_data / path)
     assert MNEViews([recording, recording], ch_types).data.views[0].shape == shape
+
+
+def test_a_slow_recording_is_named_while_it_is_read(raw, screen, monkeypatch):  # noqa: F811
+    raw.save("x_raw.fif")
+    stderr = screen()
+
+    def slow(path):
+        stderr.wait_for("Reading recordings | x_raw.fif")
+        return open_recording(path)
+
+    monkeypatch.setattr(meeg, "open_recording", slow)
+    assert len(read_views("x_raw.fif")) == 2

@@ -15,10 +15,12 @@ import scipy.io
 import scipy.sparse
 from hypothesis import example, given
 from hypothesis import strategies as st
+from test_progress import screen  # noqa: F401
 
-from nmca_lightning import read_views
+from nmca_lightning import read_views, streams
 from nmca_lightning.datamodules import ArrayViews, FileViews
 from nmca_lightning.errors import InputError
+from nmca_lightning.readers import dispatch
 from nmca_lightning.streams import Stream
 
 RNG = np.random.default_rng(0)
@@ -272,7 +274,7 @@ def test_ids_under_any_name_and_from_either_origin():
 
 
 @given(
-    st.sampled_from(["C.npy", "F.npy", "C.h5", "F.h5"]),
+    st.sampled_from(["C.npy", "F.npy", "C.h5", "F.h5", "plain C.h5", "plain F.h5", "link.h5"]),
     st.sets(st.integers(0, 2999), max_size=30),
     st.integers(0, 3000),
 )
@@ -281,8 +283,13 @@ def test_streams_give_the_rows_asked_for(big_files, name, scattered, start):
     views = read_views([folder / name, folder / "C.npy"], stream_above_mb=0, missing=7)
     stream = pickle.loads(pickle.dumps(ArrayViews(views).data.views[0]))
     assert isinstance(stream, Stream)
+    expected = np.where(values == 7, np.nan, values)
     for rows in (np.array(sorted(scattered), int), np.arange(start, 3000)):
-        np.testing.assert_array_equal(stream[rows], np.where(values == 7, np.nan, values)[rows])
+        np.testing.assert_array_equal(stream[rows], expected[rows])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(streams, "_BLOCK_BYTES", 2**14)
+        rows = np.sort([*scattered, *scattered, *range(start, 3000, 97), 5, 5, 7])
+        np.testing.assert_array_equal(stream.source[rows], values[rows])
 
 
 @pytest.fixture(scope="module")
@@ -294,6 +301,10 @@ def big_files(tmp_path_factory):
         with h5py.File(folder / name, "w") as file:
             file.create_dataset("x", data=stored, chunks=True)
             file["y"] = np.zeros(3000)
+        with h5py.File(folder / f"plain {name}", "w", userblock_size=512) as file:
+            file.update({"x": stored.astype(">f4"), "y": np.zeros(3000)})
+    with h5py.File(folder / "link.h5", "w") as file:
+        file["elsewhere"] = h5py.ExternalLink("plain C.h5", "x")
     return folder, values
 
 
@@ -308,6 +319,18 @@ def test_a_pass_over_streams_holds_a_fraction_of_them():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6
+
+
+def test_slow_reading_names_the_file(screen, monkeypatch):  # noqa: F811
+    stderr, read = screen(), dispatch.read_text
+
+    def slow(source, options):
+        stderr.seen.clear()
+        stderr.wait_for(f"Reading: {source.path}")
+        return read(source, options)
+
+    monkeypatch.setattr(dispatch, "read_text", slow)
+    assert_is_the_table(save("a.csv", CSV))
 
 
 def test_rows_with_one_view_are_predicted_but_in_no_split():

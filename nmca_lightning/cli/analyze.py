@@ -30,7 +30,10 @@ from nmca_lightning.report import FILES, Analysis, write_results
 _SPLIT = set(signature(MultiviewDataModule).parameters)
 _OFFERED: dict[type, tuple[str, set[str]]] = {
     SharedComponents: ("The fit", {"isa", "assess", "progress", "predictor"}),
-    ISA: ("Independent groups; either implies --isa", {"n_components", "refine", "random_state"}),
+    ISA: (
+        "Independent groups; either implies --isa",
+        {"n_components", "refine", "random_state", "progress"},
+    ),
     FileViews: ("Tables and arrays", {"paths", *_SPLIT}),
     MNEViews: ("MEG and EEG recordings", {"source", *_SPLIT}),
 }

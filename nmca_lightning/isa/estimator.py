@@ -8,15 +8,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import check_array, check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.isa.search import Separation, separate
 from nmca_lightning.isa.signals import Groups, consecutive
 from nmca_lightning.notices import notify
+from nmca_lightning.progress import Progress
 
 _MIN_ROWS, _ROWS_PER_COMPONENT = 10, 3
+_BLOCK_ROWS = 4096
 # Variances below this share of the largest are what rounding to single precision leaves.
 _RANK_CUTOFF = 1e-12
 
@@ -68,6 +70,7 @@ class ISA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         refine: Re-estimate the unmixing between groups under each group's learned density.
             Without it, this is the separation theorem's plain two steps.
         random_state: Seeds the start of ICA.
+        progress: Name the work on stderr once it has taken two seconds.
 
     Attributes:
         components_: (D, features) unmixing. Components have unit variance.
@@ -88,15 +91,22 @@ class ISA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         n_components: int | None = None,
         refine: bool = True,
         random_state: int | np.random.RandomState | None = None,
+        progress: bool = True,
     ) -> None:
         self.sizes = sizes
         self.n_subspaces = n_subspaces
         self.n_components = n_components
         self.refine = refine
         self.random_state = random_state
+        self.progress = progress
 
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Learn the unmixing and the groups from (rows, features) data."""
+        with Progress("Unmixing", self.progress):
+            self._fit(X)
+        return self
+
+    def _fit(self, X: ArrayLike) -> None:
         for name in ("n_subspaces", "n_components"):
             if (value := getattr(self, name)) is not None and not _is_count(value):
                 raise InputError(f"{name} must be a positive whole number; got {value!r}")
@@ -121,7 +131,6 @@ class ISA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 f"ISA components {np.flatnonzero(self.gaussian_).tolist()} look Gaussian and "
                 "cannot be separated from each other: only their span is determined"
             )
-        return self
 
     def _wanted(self, count: int) -> list[int] | int | None:
         if self.sizes is None:
@@ -162,9 +171,13 @@ class ISA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _unmix(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "components_")
-        with _one_line_errors():
+        with Progress("Unmixing", self.progress), _one_line_errors():
             data = validate_data(self, X, dtype=np.float64, reset=False)
-        return (data - self.mean_) @ self.components_.T
+            components = np.empty((len(data), len(self.components_)))
+            # A block stays in the processor's cache between the two steps.
+            for rows in gen_batches(len(data), _BLOCK_ROWS):
+                np.matmul(data[rows] - self.mean_, self.components_.T, out=components[rows])
+        return components
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         """(rows, D) components."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.readers.source import Options, Source
-from nmca_lightning.readers.stored import StoredHdf5, StoredNpy
+from nmca_lightning.readers.stored import StoredBytes, stream_dataset
 from nmca_lightning.streams import check_size
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -73,7 +73,7 @@ def open_npy(source: Source, options: Options) -> Iterator[Variables]:
         shape, fortran, dtype = _npy_header(file)
         stored = shape[::-1] if fortran else shape
         if _streams(shape, dtype, options):
-            values: Any = StoredNpy(source.path, stored, dtype, file.tell())
+            values: Any = StoredBytes(source.path, stored, dtype, file.tell())
             if source.path.stat().st_size < file.tell() + math.prod(shape) * dtype.itemsize:
                 raise EOFError("it is cut short")
         else:
@@ -134,7 +134,7 @@ def _hdf5_members(
 
     def load() -> Any:
         if _streams(item.shape, item.dtype, options):
-            values = StoredHdf5(path, item.shape, item.dtype, item.name)
+            values = stream_dataset(item)
         else:
             check_size(item.shape, f"{path}:{name}")
             values = item.asstr()[()] if h5py.check_string_dtype(item.dtype) else item[()]

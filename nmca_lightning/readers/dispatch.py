@@ -10,6 +10,7 @@ import numpy as np
 from nmca_lightning.cells import to_number
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
+from nmca_lightning.progress import Progress
 from nmca_lightning.readers.arrays import open_hdf5, open_matlab, open_npy, open_npz
 from nmca_lightning.readers.files import ArrayFile, TableFile
 from nmca_lightning.readers.meeg import is_recording, read_recordings
@@ -51,13 +52,9 @@ def _open(source: Source, options: Options, stack: ExitStack) -> TableFile | Arr
 
 
 def _as_list(given: Any) -> list[Any]:
-    return (
-        []
-        if given is None
-        else [given]
-        if np.isscalar(given) or isinstance(given, Path)
-        else [*given]
-    )
+    if given is None:
+        return []
+    return [given] if np.isscalar(given) or isinstance(given, Path) else [*given]
 
 
 def _mention_codes(view: View, named: Sequence[float]) -> None:
@@ -118,9 +115,12 @@ def read_views(
     options = Options(id_columns, text, header, decimal, encoding, stream_above_mb)
     per_row = {"labels": labels, "groups": groups}
     named = {name: Source.parse(v) for name, v in per_row.items() if isinstance(v, str | Path)}
-    with ExitStack() as stack:
-        distinct = {source.path: source for source in [*sources, *named.values()]}
-        files = {path: _open(source, options, stack) for path, source in distinct.items()}
+    with Progress("Reading") as bar, ExitStack() as stack:
+        files = {}
+        for source in [*sources, *named.values()]:
+            if source.path not in files:
+                bar.detail = source.path.name
+                files[source.path] = _open(source, options, stack)
         if unknown := [name for name in id_columns if name not in options.ids_found]:
             raise InputError(f"The id_column {some(unknown)} is in none of {some([*files])}")
         find_shared_ids(
@@ -128,15 +128,22 @@ def read_views(
         )
         # Labels and groups go first, so that no view takes them for channels.
         per_row |= {name: files[source.path].vector(source, name) for name, source in named.items()}
-        found = [item for s in sources for item in files[s.path].views(s, len(sources) == 1)]
-    if len(found) < 2:
-        raise InputError(
-            f"{f'{sources[0]} is one view' if sources else 'There is nothing to read'}; give two "
-            "or more files, or parts of one, as in data.csv:a..c and data.csv:d..f"
+        found = []
+        for source in sources:
+            bar.detail = source.path.name
+            found += files[source.path].views(source, several=len(sources) == 1)
+        if len(found) < 2:
+            raise InputError(
+                f"{f'{sources[0]} is one view' if sources else 'There is nothing to read'}; give "
+                "two or more files, or parts of one, as in data.csv:a..c and data.csv:d..f"
+            )
+        bar.detail = ", ".join(path.name for path in files)
+        for item in found:
+            if item.is_table:
+                _mention_codes(item.view, codes)
+        views = orient(found, samples_in, [len(v) for v in per_row.values() if v is not None])
+        return PairedViews(
+            pair_views(
+                views, missing=codes, by_position=by_position, min_views=min_views, **per_row
+            )
         )
-    for item in found:
-        if item.is_table:
-            _mention_codes(item.view, codes)
-    views = orient(found, samples_in, [len(v) for v in per_row.values() if v is not None])
-    data = pair_views(views, missing=codes, by_position=by_position, min_views=min_views, **per_row)
-    return PairedViews(data)

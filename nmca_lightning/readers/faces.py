@@ -9,6 +9,7 @@ import numpy as np
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
+from nmca_lightning.progress import Progress
 from nmca_lightning.readers.source import reading
 from nmca_lightning.readers.spm import read_spm
 
@@ -42,7 +43,8 @@ def _conditions(labels: Sequence[Any] | np.ndarray, path: Path) -> np.ndarray:
 
 
 def _epoched(path: Path) -> Trials:
-    epochs = read_spm(path)
+    with Progress(path.name):
+        epochs = read_spm(path)
     if len(epochs.times) != len(TIMES) or not np.allclose(epochs.times, TIMES):
         raise InputError(f"{path} is not sampled at {RATE} Hz from -200 to 600 ms")
     epochs.pick(["meg", "eeg", "eog"], exclude="bads")
@@ -80,7 +82,7 @@ def _eeg_run(path: Path, labels: Path) -> Trials:
 
     with reading(labels, "a list of conditions"):
         conditions = _conditions(labels.read_text("utf-8-sig").split(), labels)
-    with reading(path, "BioSemi EEG"):
+    with Progress(path.name), reading(path, "BioSemi EEG"):
         raw = mne.io.read_raw_bdf(path, verbose="error")
         onsets, _ = _triggers(raw, raw.ch_names[-1], [1])
         if len(onsets) != len(conditions):
@@ -96,7 +98,7 @@ def _eeg_run(path: Path, labels: Path) -> Trials:
 def _meg_run(path: Path) -> Trials:
     import mne
 
-    with reading(path, "CTF MEG"):
+    with Progress(path.name), reading(path, "CTF MEG"):
         raw = mne.io.read_raw_ctf(path, clean_names=True, verbose="error")
         onsets, codes = _triggers(raw, "UPPT001", [1, 2])
         picks = mne.pick_types(raw.info, meg=True, ref_meg=False, exclude="bads")
@@ -118,13 +120,14 @@ def read_faces(root: str | Path) -> dict[str, Trials]:
     """The ``"eeg"`` and ``"meg"`` trials under ``root``. They come from separate sittings."""
     root = Path(root).expanduser()
     spm5, raw = ([root / name for name in names] for names in (_SPM5_FILES, _RAW_FILES))
-    if all(path.exists() for path in spm5):
-        return {"eeg": _epoched(spm5[0]), "meg": _epoched(spm5[1])}
-    if all(path.exists() for path in raw):
-        return {
-            "eeg": _merge([_eeg_run(path, raw[4]) for path in raw[:2]]),
-            "meg": _merge([_meg_run(path) for path in raw[2:4]]),
-        }
+    with Progress("Reading the face data"):
+        if all(path.exists() for path in spm5):
+            return {"eeg": _epoched(spm5[0]), "meg": _epoched(spm5[1])}
+        if all(path.exists() for path in raw):
+            return {
+                "eeg": _merge([_eeg_run(path, raw[4]) for path in raw[:2]]),
+                "meg": _merge([_meg_run(path) for path in raw[2:4]]),
+            }
     lacking = [
         next(name for name in names if not (root / name).exists())
         for names in (_SPM5_FILES, _RAW_FILES)

@@ -11,6 +11,7 @@ import numpy as np
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
+from nmca_lightning.progress import Progress
 from nmca_lightning.readers.source import Source, reading
 from nmca_lightning.readers.spm import is_spm, read_spm
 from nmca_lightning.streams import check_size
@@ -285,7 +286,8 @@ def _open_all(source: Any) -> tuple[list[_Recording], list[str], list[str]]:
         if isinstance(item, str | Path):
             file = Source.parse(item)
             if file.path not in opened:
-                opened[file.path] = _Recording.of(open_recording(file.path), str(file.path))
+                with Progress(file.path.name):
+                    opened[file.path] = _Recording.of(open_recording(file.path), str(file.path))
             recordings.append(opened[file.path])
             names.append(file.stem)
             parts.append(file.part)
@@ -310,6 +312,13 @@ def read_recordings(
     source: Any, ch_types: str | Sequence[str] | None = None, block_seconds: float | None = None
 ) -> RecordingViews:
     """Pair the channel types of one recording, or several recordings. See ``MNEViews``."""
+    with Progress("Reading recordings"):
+        return _pair_recordings(source, ch_types, block_seconds)
+
+
+def _pair_recordings(
+    source: Any, ch_types: str | Sequence[str] | None, block_seconds: float | None
+) -> RecordingViews:
     import mne
 
     wanted = [ch_types] if isinstance(ch_types, str) else list(ch_types or [])
