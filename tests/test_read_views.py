@@ -51,6 +51,7 @@ def assert_is_the_table(path):
 
 TEXTS = {
     "tabs": TABLE.to_csv(sep="\t"),
+    "commas and tabs": CSV.replace(",", ",\t"),
     "decimal comma": TABLE.to_csv(sep=";", decimal=","),
     "thousands": TABLE.map("{:,}".format).to_csv(),
     "spaces and quotes": TABLE.to_csv(sep=" "),
@@ -111,6 +112,7 @@ def test_parquet_and_workbooks():
 )
 @example(seed=0, width=4, marks=",.", header=False, index=False, gap="n.d.")
 @example(seed=0, width=4, marks=",.", header=False, index=False, gap="")
+@example(seed=0, width=2, marks="\t,", header=False, index=False, gap="")
 def test_any_plain_table_comes_back(tmp_path_factory, seed, width, marks, header, index, gap):
     rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("table")
     values = np.where(rng.random((30, width)) < 0.1, np.nan, rng.normal(size=(30, width)))

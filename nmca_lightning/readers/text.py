@@ -54,7 +54,9 @@ def _separator(lines: list[str]) -> str:
         marks += [" "] * any(" " in line.strip() for line in sample)
 
     def merit(mark: str) -> tuple[int, bool]:
-        n_numbers = sum(is_number(cell) for line in sample for cell in _cells(line, mark))
+        # Were the tab beside an empty cell trimmed, a decimal comma would part two numbers.
+        kept = [re.sub(r"(?<!,)\t", ";", line) for line in sample] if mark == "," else sample
+        n_numbers = sum(is_number(cell) for line in kept for cell in _cells(line, mark))
         # A table of labels has no numbers to decide by, and its ids may hold bars or semicolons.
         return n_numbers, mark != " " and mark in lines[0]
 
