@@ -68,6 +68,22 @@ def test_shrinkage_rescues_more_channels_than_rows():
     assert pearsonr(*components(model, [view[60:] for view in views])).statistic.min() > 0.9
 
 
+def test_a_trained_model_starts_as_well_on_wide_views():
+    views = linear_views((2000, 80), 260)
+    model = fit(DCCA([2000, 80], 3, hidden=[4]), [view[:60] for view in views], max_steps=1)
+    assert pearsonr(*components(model, [view[60:] for view in views])).statistic.min() > 0.9
+
+
+def test_plentiful_rows_get_too_little_noise_to_hide_a_faint_component():
+    data = Synthetic(3000, distortion="none", scir_db=-20, n_held_out=300, batch_size=128)
+    scores = []
+    for noise in (None, 0.5):
+        model = DCCA([5, 5], 2, hidden=[16], input_noise=noise, keep_best=False)
+        fit_quietly(model, data, max_steps=300)
+        scores.append(correlation(model, data, "test"))
+    assert scores[0] > scores[1] + 0.1
+
+
 def rings():
     """Two views that share only their distance from the origin."""
     rng = np.random.default_rng(0)

@@ -16,7 +16,7 @@ from nmca_lightning.fitted import fit_standardizers
 from nmca_lightning.linalg import component_correlations
 from nmca_lightning.models.base import CALIBRATION_ROWS, ViewShapes
 from nmca_lightning.models.networks import NetworkModel
-from nmca_lightning.models.recipes import PLAIN, regularised
+from nmca_lightning.models.recipes import PLAIN, regularised, scarcity
 from nmca_lightning.models.snapshots import Average, Best
 from nmca_lightning.models.towers import InputNoise
 from nmca_lightning.moments import ViewMoments, blank_missing, present
@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
     """One view of a training batch.
 
     Attributes:
-        blur: (rows, K) noise as strong as the input's, or 0.
+        blur: (rows, K) noise for a decoder's input, or 0.
         has: (rows, 1), or None if no row can lack the view.
     """
 
@@ -53,7 +53,8 @@ class GradientModel(NetworkModel):
     Args:
         learning_rate: AdamW's; 3e-3 for MLPs, else 1e-3.
         weight_decay: AdamW's; 0.15 for MLPs, else 0.
-        input_noise: Deviation of the noise added to standardised inputs; 0.5 for MLPs, else 0.
+        input_noise: Deviation of the noise added to standardised inputs. For MLPs 0.5, and less
+            where rows are plentiful; else 0.
         averaging_steps: Steps over which weights are averaged; 200 for MLPs, else 1.
         keep_best: False leaves the last weights instead of the best.
     """
@@ -100,6 +101,8 @@ class GradientModel(NetworkModel):
         self.cpu()
         if not self.record.data:
             self.start(rows, progress)
+        given = self.hparams["input_noise"] is not None
+        self._noise_level = self.recipe.input_noise * (1 if given else scarcity(rows))
         sample = rows.sample(1000).take().views
         self._noises = [
             InputNoise(front(view))
@@ -119,9 +122,7 @@ class GradientModel(NetworkModel):
         def scaled(views: list[Tensor]) -> list[Tensor]:
             return [blank_missing(front(v), v) for front, v in zip(self.fronts, views, strict=True)]
 
-        # Input noise acts as a ridge, so under it the start needs no search for one.
-        ridges = [0.1] * len(self.widths) if self.recipe.input_noise else None
-        return fit_linear(scaled, rows, self.n_components, ridges).directions
+        return fit_linear(scaled, rows, self.n_components).directions
 
     def configure_optimizers(self) -> Any:
         return torch.optim.AdamW(
@@ -172,7 +173,7 @@ class GradientModel(NetworkModel):
             self._seed_step(batch_idx, -1)
             own = own_span(self._batch_rows)
             inputs = [
-                view.add(noise(self._batch_rows)[own].view_as(view), alpha=self.recipe.input_noise)
+                view.add(noise(self._batch_rows)[own].view_as(view), alpha=self._noise_level)
                 for view, noise in zip(scaled, self._noises, strict=True)
             ]
             blurs = scaled[0].new_empty(len(scaled), self._batch_rows, self.n_components)

@@ -7,6 +7,9 @@ from statistics import fmean
 from typing import Any, Self
 
 from nmca_lightning.errors import InputError
+from nmca_lightning.rows import Rows
+
+_SCARCE_ROWS_PER_CHANNEL = 12
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,8 @@ def regularised(n_components: int, widths: Sequence[int]) -> Recipe:
     The reconstruction error sums over channels, so its weight falls as views widen.
     """
     return Recipe(3e-3, 0.15, 0.5, 200, min(0.1, 0.5 * n_components / fmean(widths)))
+
+
+def scarcity(rows: Rows) -> float:
+    """The share of the input noise that ``rows`` need. More only hides faint shared directions."""
+    return min(1.0, _SCARCE_ROWS_PER_CHANNEL * rows.row_values / rows.count)
