@@ -1,5 +1,6 @@
 """A sign of life for work that has no known length."""
 
+import os
 import shutil
 import sys
 import time
@@ -10,7 +11,8 @@ from typing import Self
 _DELAY, _TERMINAL_PERIOD, _LOG_PERIOD = 2.0, 0.25, 10.0
 # The work in progress that is to be shown, outermost first.
 _open: list["Progress"] = []
-_visible = ContextVar("visible", default=True)
+# Of a machine's training processes, only the first shows any.
+_visible = ContextVar("visible", default=os.environ.get("LOCAL_RANK", "0") == "0")
 
 
 class Progress:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ from nmca_lightning.rows import Rows
 from nmca_lightning.solvers.linear import Directions
 
 _IMAGE_BLOCK = 256
+# The usual names come first, or the command line would look for each among all torch's modules.
+Choice = Literal["auto", "channelwise", "mlp", "conv"] | nn.Module | str
 
 
 class NetworkModel(MultiviewModel):
@@ -40,7 +42,7 @@ class NetworkModel(MultiviewModel):
         self,
         view_shapes: ViewShapes,
         n_components: int | None = None,
-        encoder: nn.Module | str | list[nn.Module | str] = "auto",
+        encoder: Choice | list[Choice] = "auto",
         hidden: list[int] | None = None,
         dropout: float | None = None,
         random_start: bool = False,
