@@ -90,5 +90,8 @@ class Edited(Stream):
 
 def edit(values: np.ndarray | Stream, places: np.ndarray, codes: Sequence[float] = ()) -> Any:
     """``Edited``, carried out at once unless the view is a stream."""
+    # A join leaves the first view's rows where they are.
+    if not len(codes) and np.array_equal(places, np.arange(len(values))):
+        return values
     edited = Edited(values, places, codes)
     return edited if isinstance(values, Stream) else edited[np.arange(len(edited))]
