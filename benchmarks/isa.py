@@ -1,12 +1,13 @@
 """Measure ISA's accuracy, its speed, and its use on shared components.
 
 python benchmarks/isa.py accuracy [--rows 2000 20000] [--seeds 10] [--first-seed 0]
-python benchmarks/isa.py speed [--rows 20000 200000 1000000]
+python benchmarks/isa.py speed [--rows 20000 200000 1000000] [--components 20]
 python benchmarks/isa.py shapes [--rows 5000] [--seeds 10] [--picture docs/images/isa.png]
 """
 
 import argparse
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from nmca_lightning import ISA
 from nmca_lightning.isa.amari import amari_index
 from nmca_lightning.isa.sources import draw_source_set
 from nmca_lightning.isa.trial import SOURCE_NAMES, theorem_trial
+from nmca_lightning.progress import Progress
 from nmca_lightning.simulation import distort, draw_sources, mix_views
 
 
@@ -39,16 +41,21 @@ def accuracy(n_rows: int, seeds: range) -> None:
     print(f"Geometric mean ratio: {gmean(ratios):.2f}")
 
 
-def speed(n_rows: int, seed: int) -> None:
+def speed(n_rows: int, size: int, seed: int) -> None:
     rng = np.random.default_rng(seed)
-    sources, sizes = draw_source_set("letters", n_rows, rng, n_components=20)
-    mixing = rng.standard_normal((20, 20))
+    sources, sizes = draw_source_set("letters", n_rows, rng, n_components=size)
+    mixing = rng.standard_normal((size, size))
     data = sources @ mixing.T
     wall, cpu = time.perf_counter(), time.process_time()
     isa = ISA(random_state=seed).fit(data)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     error = amari_index(isa.components_ @ mixing, sizes, isa.groups_)
-    print(f"{n_rows} rows: {wall:.1f} s, {cpu:.1f} s of CPU, Amari {error:.4f}", flush=True)
+    transform = min(timeit.repeat(lambda: isa.transform(data), number=1, repeat=5))
+    print(
+        f"{n_rows} rows: fit {wall:.2f} s, {cpu:.2f} s of CPU, Amari {error:.4f}; "
+        f"transform {transform * 1e3:.1f} ms",
+        flush=True,
+    )
 
 
 def draw_stages(stages: dict[str, np.ndarray], path: Path) -> None:
@@ -85,6 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=rows)
     parser.add_argument("--rows", type=int, nargs="+")
+    parser.add_argument("--components", type=int, default=20, help="for speed")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--picture", type=Path, help="where to draw the first seed's shapes")
@@ -94,11 +102,12 @@ def main() -> None:
         if options.task == "accuracy":
             accuracy(n_rows, seeds)
         elif options.task == "speed":
-            speed(n_rows, seeds[0])
+            speed(n_rows, options.components, seeds[0])
         else:
             for seed in seeds:
                 shapes(n_rows, seed, options.picture if seed == seeds[0] else None)
 
 
 if __name__ == "__main__":
-    main()
+    with Progress(shown=False):
+        main()

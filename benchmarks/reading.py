@@ -2,16 +2,20 @@
 
     python benchmarks/reading.py [--megabytes 500] [--formats csv npy]
     python benchmarks/reading.py --stream-gigabytes 4
+    python benchmarks/reading.py --scaling read xlsx join write fetch report
 
-The second fits and predicts from an HDF5 pair of that size, and reports the peak memory.
+The second fits and predicts from an HDF5 pair of that size, and reports the peak memory. The
+third times each reader, each writer, random rows of a stream and the report as rows grow.
 """
 
 import argparse
 import resource
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
 
 import h5py
@@ -24,6 +28,8 @@ from nmca_lightning import read_views
 from nmca_lightning.outputs import TableWriter
 
 WIDTH = 100
+ROWS = (10_000, 100_000, 1_000_000)
+Cases = Iterator[tuple[str, Callable[[], object]]]
 
 
 def frame(values: np.ndarray) -> pd.DataFrame:
@@ -66,9 +72,9 @@ FORMATS: dict[str, tuple[Callable, Callable]] = {
 }
 
 
-def best_times(calls: list[Callable[[], object]]) -> np.ndarray:
+def best_times(calls: list[Callable[[], object]], seconds: float = 2) -> np.ndarray:
     """The calls take turns, at least three times each, so that all meet the same load."""
-    rounds, deadline = [], time.perf_counter() + 2
+    rounds, deadline = [], time.perf_counter() + seconds
     while len(rounds) < 3 or time.perf_counter() < deadline:
         rounds.append([])
         for call in calls:
@@ -122,14 +128,130 @@ def fit_and_predict(folder: Path, gigabytes: float, model: str) -> None:
     print("Held-out correlations:", fit.correlations_)
 
 
+def row_ids(kind: str, n_rows: int) -> np.ndarray:
+    numbers = np.random.default_rng(0).permutation(n_rows) * 7
+    return numbers if kind == "numeric" else np.char.add("S", numbers.astype(str)).astype(object)
+
+
+def readers(folder: Path, n_rows: int, kinds: list[str]) -> Cases:
+    """Two files of eight channels, and the bare library call for each."""
+    rng = np.random.default_rng(0)
+    for kind in kinds:
+        write, bare = FORMATS[kind]
+        paths = [folder / f"{name}.{kind}" for name in "ab"]
+        for path in paths:
+            write(path, rng.normal(size=(n_rows, 8)))
+        yield kind, partial(read_views, paths)
+        if kind != "xlsx":
+            yield f"{kind}, library alone", lambda bare=bare, paths=paths: [*map(bare, paths)]
+
+
+def joins(folder: Path, n_rows: int) -> Cases:
+    """Two tables of eight channels, whose ids come in different orders."""
+    rng = np.random.default_rng(0)
+    for kind, ids in product(("csv", "parquet"), ("numeric", "text")):
+        paths = [folder / f"{name}.{kind}" for name in "ab"]
+        for path in paths:
+            table = frame(rng.normal(size=(n_rows, 8)).round(4))
+            table.insert(0, "id", rng.permutation(row_ids(ids, n_rows)))
+            getattr(table, f"to_{kind}")(path, index=False)
+        yield f"{kind}, shuffled {ids} ids", partial(read_views, paths)
+
+
+def writers(folder: Path, n_rows: int) -> Cases:
+    """Two components, shared and from each of two views."""
+
+    def write(path: Path, ids: np.ndarray) -> None:
+        with TableWriter(path, n_rows, overwrite=True) as writer:
+            writer.write(ids, blocks)
+
+    values = np.random.default_rng(0).normal(size=(3, n_rows, 2))
+    blocks = dict(zip(("shared", "a", "b"), values, strict=True))
+    for kind, ids in product(("csv", "npz", "h5"), ("numeric", "text")):
+        yield f"{kind}, {ids} ids", partial(write, folder / f"out.{kind}", row_ids(ids, n_rows))
+
+
+def fetches(folder: Path, n_rows: int) -> Cases:
+    """Random rows of eight float32 channels on disk."""
+
+    def write_chunked(path: Path, values: np.ndarray) -> None:
+        with h5py.File(path, "w") as file:
+            file.create_dataset("x", data=values, chunks=True)
+
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((n_rows, 8), np.float32)
+    for name, write, stored in (
+        ("rows.npy", np.save, values),
+        ("columns.npy", np.save, np.asfortranarray(values)),
+        ("rows.h5", write_hdf5, values),
+        ("columns.h5", write_hdf5, values.T),
+        ("chunked.h5", write_chunked, values),
+    ):
+        write(folder / name, stored)
+        axis = "rows" if len(stored) == n_rows else "columns"
+        stream = read_views([folder / name] * 2, samples_in=axis, stream_above_mb=0)[0].values
+        for count in (128, 20_000):
+            rows = np.sort(rng.choice(n_rows, count, replace=False))
+            yield f"{name}, {count} rows", partial(stream.__getitem__, rows)
+        (folder / name).unlink()
+
+
+def reports(folder: Path, n_rows: int, widths: tuple[int, ...] = (8, 8)) -> Cases:
+    """What ``nmca analyze`` does after the fit."""
+    from nmca_lightning.report import Analysis, write_results
+
+    rng = np.random.default_rng(0)
+    sources = rng.normal(size=(n_rows, 2))
+    views = [sources @ rng.normal(size=(2, w)) + rng.normal(size=(n_rows, w)) for w in widths]
+    views = [np.tanh(view / 2) for view in views]
+    fit = nmca_lightning.SharedComponents(2, predictor=False, random_state=0).fit(views)
+    title = " + ".join(map(str, widths))
+    yield f"{title} channels", lambda: write_results(Analysis(fit, views), folder, overwrite=True)
+
+
+SCALING: dict[str, list[tuple[Callable[[Path, int], Cases], tuple[int, ...]]]] = {
+    "read": [(partial(readers, kinds=[kind for kind in FORMATS if kind != "xlsx"]), ROWS)],
+    "xlsx": [(partial(readers, kinds=["xlsx"]), (1000, 10_000, 100_000))],
+    "join": [(joins, ROWS)],
+    "write": [(writers, ROWS)],
+    "fetch": [(fetches, (100_000, 1_000_000, 10_000_000))],
+    "report": [
+        (reports, ROWS),
+        (partial(reports, widths=(20_000, 50)), (200,)),
+        (partial(reports, widths=(8,) * 8), (10_000,)),
+    ],
+}
+
+
+def scaling(folder: Path, task: str) -> None:
+    """Each case's best milliseconds at each size, and their worst growth from one to the next."""
+    for cases, sizes in SCALING[task]:
+        times = defaultdict(list)
+        for n_rows in sizes:
+            for name, call in cases(folder, n_rows):
+                times[name].append(best_times([call], seconds=0.2)[0] * 1e3)
+        print(f"\n| {task}, ms | {' | '.join(f'{n:,}' for n in sizes)} | Growth |")
+        print("|---" * (len(sizes) + 2) + "|")
+        for name, values in times.items():
+            steps = [after / before for before, after in pairwise(values)]
+            growth = f"{max(steps):.1f}" if steps else ""
+            cells = " | ".join(f"{value:,.1f}" for value in values)
+            print(f"| {name} | {cells} | {growth} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, nargs="+", default=[1.6, 500])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--stream-gigabytes", type=float)
+    parser.add_argument("--scaling", nargs="+", choices=SCALING)
     parser.add_argument("--model", default="spline")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
+        if options.scaling:
+            for task in options.scaling:
+                scaling(Path(folder), task)
+            return
         if options.stream_gigabytes:
             fit_and_predict(Path(folder), options.stream_gigabytes, options.model)
             return
