@@ -36,7 +36,7 @@ class DeepPeer:
             for encoder, view in parts
         ]
 
-    def fit(self, views, callbacks=()):
+    def fit(self, views, callbacks=(), accelerator="cpu"):
         self.scalers, k = [StandardScaler().fit(view) for view in views], self.n_components
         parts = [[self._network(view.shape[1], k) for view in views]]
         if self.name == "DCCAE":
@@ -47,7 +47,7 @@ class DeepPeer:
         off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
         options = {"max_steps": self.steps, "callbacks": [*callbacks], **dict.fromkeys(off, False)}
         with quiet_lightning(), warnings.catch_warnings(action="ignore"):
-            Trainer(accelerator="cpu", **options).fit(self.model, loader)
+            Trainer(accelerator=accelerator, **options).fit(self.model, loader)
         embedded = self._embed([view[:10_000] for view in views])
         self.align = linear.MCCA(k).fit([view.numpy() for view in embedded])
         return self

@@ -1,10 +1,12 @@
 """Models on a GPU, and what can be checked of that without one."""
 
+import numpy as np
 import pytest
 import torch
 from fit_all import CASES, uneven_data
 from lightning import Callback, Trainer
 
+from nmca_lightning import SharedComponents, load
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.models import NMCA, GradientModel
 from nmca_lightning.training import fit_quietly
@@ -95,3 +97,33 @@ def test_a_step_of_nmca_never_waits_for_the_gpu(encoder):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert model.best.step == 20
+
+
+@gpu
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_run_resumed_on_a_gpu_ends_as_the_whole_one_and_opens_on_a_cpu(name):
+    def run(steps, start=None):
+        torch.manual_seed(0)
+        (kind, options), data = CASES[name], uneven_data()
+        model = kind(data.view_shapes, 2, **options)
+        trainer = Trainer(accelerator="cuda", devices=1, max_steps=steps, logger=False)
+        trainer.fit(model, data, ckpt_path=start)
+        return model.eval().predict_views(data.rows("test").take().views), trainer
+
+    whole, trainer = run(200)
+    stored = load(trainer.checkpoint_callback.best_model_path)
+    resumed = run(200, run(100)[1].checkpoint_callback.best_model_path)[0]
+    for found in (resumed, stored.predict_views(uneven_data().rows("test").take().views)):
+        torch.testing.assert_close(found, whole, rtol=0, atol=1e-3, equal_nan=True)
+
+
+@gpu
+@pytest.mark.parametrize("name", ["nmca", "dccae"])
+def test_the_estimator_trains_images_on_a_gpu(name):
+    views = Synthetic(600, n_channels=[36, 5], distortion="none", scir_db=0).data.views
+    views = [views[0].reshape(-1, 1, 6, 6), views[1]]
+    options = {"accelerator": "cuda", "max_steps": 200}
+    fit = SharedComponents(2, name, 0, trainer_options=options, isa=True).fit(views)
+    assert fit.score(views) > 0.8
+    assert fit.p_values_.max() < 0.01
+    assert np.isfinite(fit.predict_view(views, 1)).all()
