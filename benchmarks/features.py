@@ -37,6 +37,7 @@ INPUTS = {
     "200": (200, [6, 6], 0.02),
     "1k": (1000, [8, 8], 0.02),
     "10k": (10_000, [8, 8], 0.02),
+    "30k": (30_000, [8, 8], 0.02),
     "100k": (100_000, [8, 8], 0.02),
     "1m": (1_000_000, [8, 8], 0.02),
     "10m": (10_000_000, [8, 8], 0.02),
@@ -103,10 +104,10 @@ def run(job, case, fresh):
     logging.disable(logging.INFO)
     torch.manual_seed(0)
     with TemporaryDirectory() as folder, chdir(folder), Path(os.devnull).open("w") as sink:
-        if (work := JOBS[job](case)) is None:
-            return None
-        start = time.perf_counter()
         with redirect_stdout(sink), redirect_stderr(sink):
+            if (work := JOBS[job](case)) is None:
+                return None
+            start = time.perf_counter()
             model = work()
         seconds = time.perf_counter() - start
         result = Result(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
@@ -142,6 +143,12 @@ def race(case, fresh, repeats, peer):
     return result
 
 
+def tenth(size):
+    """The like input with a tenth of the rows, or None."""
+    n_rows, *rest = INPUTS[size]
+    return next((other for other in INPUTS if INPUTS[other] == (n_rows / 10, *rest)), None)
+
+
 def verdicts(size, name, job, results):
     """Each comparison that applies to this result, and whether it falls short."""
     own, (task, _, interface) = results[size, name, job], job.partition(":")
@@ -152,11 +159,9 @@ def verdicts(size, name, job, results):
         ratio, is_worse = peer.seconds / own.seconds, own.correlation < peer.correlation - TIE
         text = f"{ratio:.1f}x as fast as cca-zoo{', but worse' * is_worse}"
         yield text, peer.seconds > 1 and (ratio < 2 or is_worse)
-    n_rows, *rest = INPUTS[size]
-    for smaller in (other for other in INPUTS if INPUTS[other] == (n_rows / 10, *rest)):
-        if interface != "cca-zoo" and (base := results.get((smaller, name, job))):
-            growth = own.seconds / base.seconds
-            yield f"{growth:.1f}x the time of {smaller}", growth > 12
+    if interface != "cca-zoo" and (base := results.get((tenth(size), name, job))):
+        growth = own.seconds / base.seconds
+        yield f"{growth:.1f}x the time of {tenth(size)}", growth > 12
 
 
 def survey(size, folder, args, results):
@@ -166,6 +171,11 @@ def survey(size, folder, args, results):
         case = Case(path, name, n_rows, widths)
         for job in (job for job in JOBS if job in args.jobs):
             if job in EXTRAS and name != "spline" and not args.every_pair:
+                continue
+            smaller = results.get((tenth(size), name, job))
+            needs_fit = job.startswith(("predict:", "load")) and not case.checkpoint.exists()
+            if (smaller and 10 * smaller.seconds > args.patience) or needs_fit:
+                print(f"{size:14}{name:7}{job:19}not run", flush=True)
                 continue
             if job != "fit:arrays":
                 result = measure(job, case, fresh, args.repeats)
@@ -190,6 +200,8 @@ if __name__ == "__main__":
         parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
     parser.add_argument("--repeats", type=int, default=2, help="of jobs under ten seconds")
     parser.add_argument("--seed", type=int, default=78, help="of the simulated views")
+    longest = "skip a job if ten times its seconds on a tenth of the rows are more"
+    parser.add_argument("--patience", type=float, default=90, help=longest)
     every = f"run {', '.join(EXTRAS)} for all the models, not only the default"
     parser.add_argument("--every-pair", action="store_true", help=every)
     args, results = parser.parse_args(), {}

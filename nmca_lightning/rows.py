@@ -96,7 +96,8 @@ class Rows:
     def split(self, val_fraction: float, test_fraction: float, seed: int) -> Split:
         """These rows in three random parts, with no group in two."""
         parts = random_split(self.count, val_fraction, test_fraction, seed, self._groups)
-        return Split(self.index[parts.train], self.index[parts.val], self.index[parts.test])
+        train = self.index if len(parts.train) == self.count else self.index[parts.train]
+        return Split(train, self.index[parts.val], self.index[parts.test])
 
     def folds(self) -> Tensor:
         """(rows,) the cross-validation fold of each row."""

@@ -63,6 +63,8 @@ def random_split(
             f"Too few {'rows' if groups is None else 'groups'}: holding out {n_val} to validate "
             f"and {n_test} to test leaves none of the {n_units} to train on"
         )
+    if not n_val + n_test:
+        return Split(np.arange(n_rows), np.arange(0), np.arange(0))
     rank = np.random.default_rng(seed).permutation(n_units)[units]
     return Split(
         train=np.flatnonzero(rank >= n_test + n_val),

@@ -18,7 +18,6 @@ from nmca_lightning.progress import Progress
 
 PATIENCE = 8
 _STRAY_WARNINGS = (
-    ".*LeafSpec.*",
     "GPU available but not used",
     ".*It is recommended to use `self.log.*sync_dist=True",
     "You're resuming from a checkpoint that ended before the epoch ended",

@@ -70,7 +70,11 @@ class MultiviewDataModule(LightningDataModule, ABC):
             raise InputError(f"There are no rows to {stage} on: {part}_fraction is 0")
 
     def train_dataloader(self) -> TrainingBatches:
-        return TrainingBatches(self.rows("train"), self.batch_size, self.seed, self._batches_done)
+        rows = self.rows("train")
+        # A solved model's one empty step is not worth a shuffle of millions of rows.
+        if self.trainer and getattr(self.trainer.lightning_module, "is_solved", False):
+            rows = rows.sample(self.batch_size)
+        return TrainingBatches(rows, self.batch_size, self.seed, self._batches_done)
 
     def val_dataloader(self) -> OrderedBatches | list[OrderedBatches]:
         rows = self.rows("val")

@@ -28,10 +28,7 @@ class _ChosenRows(MultiviewDataModule):
         return self._rows.data
 
     def make_split(self) -> Split:
-        if self.val_fraction:
-            return self._rows.split(self.val_fraction, 0, self.seed)
-        index = self._rows.index
-        return Split(index, index[:0], index[:0])
+        return self._rows.split(self.val_fraction, 0, self.seed)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ class ClosedFormModel(MultiviewModel):
     """Solved on the CPU as fitting begins. The Trainer then takes one empty step, validates,
     saves and stops."""
 
+    is_solved = True
+
     def __init__(self, view_shapes: ViewShapes, n_components: int | None = None) -> None:
         super().__init__(view_shapes, n_components)
         # DDP refuses a module with nothing to train, and checkpoints wait for a first step.
