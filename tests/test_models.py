@@ -84,6 +84,20 @@ def test_plentiful_rows_get_too_little_noise_to_hide_a_faint_component():
     assert scores[0] > scores[1] + 0.1
 
 
+def test_a_far_off_validation_row_does_not_choose_a_worse_model():
+    rng = np.random.default_rng(6)
+    common = rng.laplace(size=(1200, 2))
+    mixed = [np.c_[common, rng.normal(size=(1200, 4))] @ rng.normal(size=(6, 6)) for _ in "ab"]
+    views = [x / 2.5 + (x / 2.5) ** 3 / 10 + 0.1 * rng.normal(size=x.shape) for x in mixed]
+    data, scores = ArrayViews(views, val_fraction=0.025, test_fraction=0.83), []
+    for steps in (200, 1):
+        model = DCCA([6, 6], 2, hidden=[128, 128])
+        fit_quietly(model, data, max_steps=steps)
+        scores.append(correlation(model, data, "test"))
+    # Choosing by the correlation alone loses 0.11 here.
+    assert scores[0] > scores[1] - 0.05
+
+
 def rings():
     """Two views that share only their distance from the origin."""
     rng = np.random.default_rng(0)

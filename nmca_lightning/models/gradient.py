@@ -265,7 +265,7 @@ class GradientModel(NetworkModel):
                 self.fit_fusion(components, sample)
                 self.record.held_out = correlations.tolist()
                 self.best.replace(self, self._score, self.global_step)
-                if is_start and self.starts and self._score > 0.9:
+                if is_start and self.starts:
                     self.best.gap_limit = gap
 
     def fit_fusion(self, components: Tensor, sample: Batch) -> None:

@@ -42,8 +42,8 @@ class Best:
 
     Attributes:
         score: Its mean correlation.
-        gap_limit: The start's typical disagreement. Near an exact fit a single far-off row
-            decides the correlation, so a challenger must not be worse on the other rows either.
+        gap_limit: A solved start's typical disagreement. A single far-off row can decide the
+            correlation, so a challenger must not be worse on the other rows either.
         step: When it was found; 0 is the start.
     """
 
