@@ -23,7 +23,8 @@ from nmca_lightning.models.towers import Tower, full_precision
 from nmca_lightning.rows import Rows
 from nmca_lightning.solvers.linear import Directions
 
-_IMAGE_BLOCK = 256
+# Rows whose hidden layers stay in a processor's cache.
+_IMAGE_BLOCK, _TABLE_BLOCK = 256, 1024
 # The usual names come first, or the command line would look for each among all torch's modules.
 Choice = Literal["auto", "channelwise", "mlp", "conv"] | nn.Module | str
 
@@ -103,7 +104,7 @@ class NetworkModel(MultiviewModel):
         return super().straighten(index, scaled)
 
     def features(self, index: int, scaled: Tensor) -> Tensor:
-        blocks = scaled.to(self.dtype).split(_IMAGE_BLOCK if scaled.ndim > 2 else 2**12)
+        blocks = scaled.to(self.dtype).split(_IMAGE_BLOCK if scaled.ndim > 2 else _TABLE_BLOCK)
         # The heads were solved at full precision, whatever that of the training steps.
         with full_precision(scaled):
             return torch.cat([self.towers[index](block) for block in blocks])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nmca_lightning.linalg import cholesky_whitener
+from nmca_lightning.linalg import cholesky_whitener, sort_rows
 
 _SUSPECT_DEVIATIONS = 6
 _RUNS = 8
@@ -32,7 +32,9 @@ def robust_residuals(components: Tensor) -> Tensor:
     count: one spike can make two components uncorrelated that are the same on all other rows.
     """
     spread = (components - components.nanmedian(dim=1, keepdim=True).values).square().nanmean(dim=0)
-    totals = torch.stack([disagreement(components), spread]).sort(dim=1).values.cumsum(dim=1)
+    totals = torch.stack([sort_rows(x.T)[0].T for x in (disagreement(components), spread)]).cumsum(
+        1
+    )
     ratios = (totals[0] / totals[1])[[int(0.9 * (len(spread) - 1)), int(0.75 * (len(spread) - 1))]]
     return (ratios.nan_to_num(1, 1).prod(dim=0).sqrt() / _novelty(components)).clamp(1e-14, 2)
 

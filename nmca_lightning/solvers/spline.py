@@ -73,8 +73,8 @@ MAX_RAMPS = 8000
 MIN_ROWS = 100
 # Rows times channels on which the stops are compared.
 PATH_VALUES = 2_000_000
-# Fine curves fitted to this many rows a ramp add only 0.5% to the residual's variance.
-ROWS_PER_RAMP = 200
+# Fine curves fitted to this many rows a ramp add only 1% to the residual's variance.
+ROWS_PER_RAMP = 100
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,12 @@ class SplineFit:
         """(views, rows, K) components."""
         return self.directions(self.linearizer(views))
 
-    def row_weights(self, views: Sequence[Tensor]) -> Tensor:
+    def row_weights(self, components: Tensor) -> Tensor:
         if self.typical is None:
-            return torch.ones(len(views[0]), dtype=torch.float64)
+            return torch.ones(components.shape[1], dtype=torch.float64)
         # In wide views every tail row disagrees at first, and the curves need those rows.
         tolerance = max(10, len(self.linearizer.fill) ** 2 / 10)
-        return 1 / (1 + (disagreement(self(views)) / self.typical).mean(dim=1) / tolerance)
+        return 1 / (1 + (disagreement(components) / self.typical).mean(dim=1) / tolerance)
 
 
 def _is_lopsided(residuals: Tensor) -> bool:
@@ -134,7 +134,7 @@ class _Path:
         self.whole = ~gaps.any(dim=0)
         if min(self.whole[part].double().mean() for part in (self.held, ~self.held)) < 0.5:
             self.whole[:] = True
-        self.judging = [view[self.held & self.whole] for view in self.views]
+        self._known: list[tuple[Directions, Tensor]] = []
         self.most_pieces = MAX_RAMPS // len(self.marginals.varies) - DEGREE + 1
 
     @cached_property
@@ -154,18 +154,28 @@ class _Path:
         marginals = Marginals(self.marginals.values[:, kept])
         return marginals, marginals.normal_scores(self.values), kept.double()
 
+    def components(self, fit: SplineFit) -> Tensor:
+        """(views, pilot rows, K), which every stop is asked for several times."""
+        if all(directions is not fit.directions for directions, _ in self._known):
+            self._known.append((fit.directions, fit(self.views)))
+        return next(found for directions, found in self._known if directions is fit.directions)
+
+    def judged(self, fit: SplineFit) -> Tensor:
+        return self.components(fit)[:, self.held & self.whole]
+
+    def row_weights(self, fit: SplineFit) -> Tensor:
+        return fit.row_weights(self.components(fit))
+
     def residuals(self, fit: SplineFit) -> Tensor:
-        return robust_residuals(fit(self.judging))
+        return robust_residuals(self.judged(fit))
 
     def score(self, fit: SplineFit) -> float:
         return float(self.residuals(fit).log().mean())
 
     def beats(self, fit: SplineFit, rival: SplineFit, margin: float) -> bool:
-        gain, error = gain_over(fit(self.judging), rival(self.judging))
+        gain, error = gain_over(judged := self.judged(fit), self.judged(rival))
         # Even a sure gain is not worth curves if it is below what new rows would vary by.
-        return gain > SURE_GAIN or gain > max(
-            margin * error, (len(self.judging[0]) * self.n_components) ** -0.5
-        )
+        return gain > SURE_GAIN or gain > max(margin * error, judged[0].numel() ** -0.5)
 
     def floors(self, fit: SplineFit) -> Tensor:
         return FLOOR * self.residuals(fit)
@@ -216,7 +226,7 @@ class _Path:
     def smooth_stops(self, linear: SplineFit) -> Iterator[SplineFit]:
         basis = self.marginals.gaussian(SMOOTH_PIECES).basis
         ridges = tuple(max(ridge, SMOOTH_RIDGE) for ridge in linear.ridges)
-        data = self.problem(basis, self.scores, linear.row_weights(self.views), ridges)
+        data = self.problem(basis, self.scores, self.row_weights(linear), ridges)
         steps = basis.gaps
         for prior in SMOOTH_PRIORS:
             point = minimise(Objective(data, prior, self.floors(linear)), steps, SMOOTH_TOLERANCE)
@@ -248,16 +258,15 @@ class _Path:
                 starts += [free_start(data, starts[0], self.n_components, s) for s in stiffnesses]
             points = [minimise(Objective(data, prior, floors), steps) for steps in starts]
             fit = self.settle(replace(fit, prior=prior), data, min(points, key=lambda p: p.cost))
-            fit = replace(
-                fit, typical=disagreement(fit(self.fitting)).median(dim=0).values.clamp_min(1e-14)
-            )
-            weights, floors = self.whole * fit.row_weights(self.views), self.floors(fit)
+            typical = disagreement(self.components(fit)[:, ~self.held]).median(dim=0).values
+            fit = replace(fit, typical=typical.clamp_min(1e-14))
+            weights, floors = self.whole * self.row_weights(fit), self.floors(fit)
             del data, points
             yield fit
 
     def is_spiked(self, fit: SplineFit) -> bool:
         """Whether one row on which the views agree, so no outlier, is most of a component."""
-        return largest_share(fit(self.views) * fit.row_weights(self.views).sqrt()[:, None]) > 0.5
+        return largest_share(self.components(fit) * self.row_weights(fit).sqrt()[:, None]) > 0.5
 
     def sound_stops(self, linear: SplineFit, *detour: Any) -> Iterator[SplineFit]:
         return takewhile(lambda stop: not self.is_spiked(stop), self.fine_stops(linear, *detour))
@@ -300,16 +309,14 @@ class _Path:
         curves = stop.linearizer.curves
         enough = max(len(self.held), ROWS_PER_RAMP * curves.steps.numel())
         rows = self.rows if prior.stiffness else self.rows.sample(enough)
-        blocks = ((block.views, stop.row_weights(block.views)) for block in own_rows(rows))
-        channels = channel_moments(
-            curves.basis, self.values, self.scores, stop.row_weights(self.views)
-        )
+        blocks = ((block.views, stop.row_weights(stop(block.views))) for block in own_rows(rows))
+        channels = channel_moments(curves.basis, self.values, self.scores, self.row_weights(stop))
         data = Disagreement(
             curves.basis, self.gather(curves.basis, blocks).sync(), channels, stop.ridges
         )
         objective = Objective(data, prior, self.floors(stop))
         point = minimise(objective, curves.steps, SMOOTH_TOLERANCE if prior.stiffness else 0.005)
-        held_out = component_correlations(stop(self.judging))
+        held_out = component_correlations(self.judged(stop))
         return self.settle(replace(stop, held_out=held_out), data, point)
 
 
