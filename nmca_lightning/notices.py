@@ -20,7 +20,13 @@ def drop_lightnings_noise() -> None:
     warnings.filterwarnings("ignore", "The AccumulateGrad node's stream does not match")
 
 
+def shortened(text: str, limit: int) -> str:
+    """Cut in the middle, as long names often differ only at their ends."""
+    tail = limit // 3
+    return text if len(text) <= limit else f"{text[: limit - tail - 1]}…{text[-tail:]}"
+
+
 def some(values: Sequence[Any] | np.ndarray, limit: int = 5) -> str:
     """The first few values, quoted and cut short enough for a one-line message."""
-    shown = ", ".join(repr(str(value)[:40]) for value in values[:limit])
+    shown = ", ".join(repr(shortened(str(value), 40)) for value in values[:limit])
     return shown if len(values) <= limit else f"{shown} and {len(values) - limit} more"

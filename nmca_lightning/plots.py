@@ -18,6 +18,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from nmca_lightning.columns import Scale, known_mean
+from nmca_lightning.notices import shortened
 
 # Figures with a panel for each component show the first so many.
 MAX_COMPONENTS = 12
@@ -30,7 +31,7 @@ _BARS = 9
 def literal(text: object, limit: int = 28) -> str:
     """A name as matplotlib will show it verbatim: no maths, and never left out of a legend."""
     text = " ".join(str(text).split())
-    text = text if len(text) <= limit else f"{text[: limit - 1]}…"
+    text = shortened(text, limit)
     return text.replace("$", r"\$").replace("_", "\u200b_", text.startswith("_"))
 
 
@@ -70,7 +71,11 @@ def _fix_layout(figure: Figure, axes: list[Any], left: float = 0.65) -> Figure:
     (right, top), floor = figure.get_size_inches(), 0.0
     for key in figure.legends:
         box = key.get_window_extent().transformed(figure.dpi_scale_trans.inverted())
-        right, floor = (box.x0, floor) if box.x0 > right / 2 else (right, box.y1)
+        if key.get_gid() == "lower":
+            right, floor = max(right, box.width + 0.2), box.y1
+            figure.set_figwidth(right)
+        else:
+            figure.set_figwidth(right + box.width + 0.1)
     rows, columns = axes[0].get_gridspec().get_geometry()
     width, height = right / columns, (top - floor) / rows
     for place, axis in enumerate(axes):
@@ -79,7 +84,7 @@ def _fix_layout(figure: Figure, axes: list[Any], left: float = 0.65) -> Figure:
         corner = column * width + left, top - (row + 1) * height + below
         size = max(width - left - 0.15, 0.5), max(height - below - above, 0.5)
         axis.set_position(np.divide([corner, size], figure.get_size_inches()).ravel())
-        axis.set_title(axis.get_title(), y=1)
+        axis.set_title(axis.get_title(), y=1, fontsize=11)
         axis.xaxis.set_label_coords(0.5, -0.28 / size[1])
         axis.yaxis.set_label_coords(-0.42 / size[0], 0.5)
         for ruler in (axis.xaxis, axis.yaxis):
@@ -98,7 +103,7 @@ def _legend(figure: Figure, names: Sequence[Any], colours: Sequence[Any], place:
         ncols=1 + len(names) // 13 if place == "right" else min(len(names), 6),
         frameon=False,
         fontsize=9,
-    )
+    ).set_gid(place)
 
 
 def _colours(figure: Figure, labels: np.ndarray | None, count: int, place: str) -> np.ndarray:
@@ -141,7 +146,7 @@ def plot_curves(
 
     Beyond twelve channels up to five of the most bent are named, and the next 145 are grey.
     """
-    figure, axes = panels(len(views), size=(4.2, 3.4) if len(views) < 4 else (3.2, 2.6))
+    figure, axes = panels(len(views), size=(4.2, 3.4) if len(views) < 4 else (3.5, 2.6))
     key: list[str] = []
     for index, (axis, raw, bent) in enumerate(zip(axes, views, linearized, strict=True)):
         curves = {}
@@ -172,7 +177,7 @@ def plot_curves(
         axis.set(title=literal(names[index]), xlabel="measured (deviations)", ylabel="linearized")
         # A panel without a key has that of the panel before it.
         if named and key != (key := [line.get_label() for line in axis.lines]):
-            axis.legend(fontsize=7, frameon=False, ncols=1 + len(named) // 7, loc="upper left")
+            axis.legend(fontsize=7, edgecolor="none", ncols=1 + len(named) // 7)
     return _fix_layout(figure, axes)
 
 
@@ -201,7 +206,7 @@ def plot_components(
     points = np.c_[components[rows], rows]
     titles = [*(f"component {k + 1}" for k in range(n_components)), "row"]
     pairs = [(1, 0)] if n_components == 1 else _pairs(n_components, groups)
-    figure, axes = panels(len(pairs), size=(5.2, 3.8) if len(pairs) == 1 else (3.6, 3.0))
+    figure, axes = panels(len(pairs), size=(4.6, 3.8) if len(pairs) == 1 else (3.3, 3.0))
     colours = _colours(figure, None if labels is None else labels[rows], len(rows), "right")
     size = 9 if len(rows) > 200 else 24
     for axis, (first, second) in zip(axes, pairs, strict=True):

@@ -66,7 +66,9 @@ def test_fit_stops_by_itself_and_its_checkpoint_is_scored_and_applied(nmca):
         assert reported == pytest.approx(expected, abs=1e-5)
 
     predict = f"predict --ckpt_path {best} {DATA} --out found.csv"
+    before = set(Path().rglob("*"))
     nmca(predict)
+    assert set(Path().rglob("*")) - before == {Path("found.csv")}
     table = pd.read_csv("found.csv", index_col="id")
     assert list(table.index) == list(range(200))
     np.testing.assert_allclose(table, np.hstack(predictions(load(best), "all")), atol=1e-5)
@@ -84,7 +86,7 @@ def test_an_encoder_of_ones_own_comes_from_yaml(nmca):
     predict = f"predict --ckpt_path checkpoints/best.ckpt {DATA} --out found.csv"
     with pytest.raises(SystemExit, match="own_encoders:Squash"):
         nmca(predict)
-    nmca(f"{predict} --config own.yaml")
+    nmca("predict --config config.yaml --ckpt_path checkpoints/best.ckpt --out found.csv")
     model = load("checkpoints/best.ckpt", encoder=sys.modules.pop("own_encoders").Squash(7))
     table = pd.read_csv("found.csv", index_col="id")
     np.testing.assert_allclose(table, np.hstack(predictions(model, "all")), atol=1e-5)
@@ -95,6 +97,13 @@ def test_the_saved_config_repeats_a_run(nmca):
     first = predictions(load("checkpoints/last.ckpt"), "all")
     nmca("fit --config config.yaml --trainer.default_root_dir again")
     np.testing.assert_array_equal(predictions(load("again/checkpoints/last.ckpt"), "all"), first)
+
+
+def test_the_users_own_config_is_not_replaced(nmca):
+    own = "# My notes\nmodel: CCA\ntrainer: {logger: false}\n"
+    Path("config.yaml").write_text(own)
+    nmca(f"fit --config config.yaml {DATA}")
+    assert Path("config.yaml").read_text() == own
 
 
 @pytest.mark.parametrize(

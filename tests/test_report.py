@@ -1,5 +1,6 @@
 import json
 from html.parser import HTMLParser
+from itertools import combinations
 
 import mne
 import numpy as np
@@ -137,3 +138,20 @@ def test_labels_get_a_key_in_order_or_a_colour_scale(labels, key):
     figure = plots.plot_components(np.ones((30, 2)), np.resize(np.array(labels), 30))
     assert [[t.get_text() for t in legend.texts] for legend in figure.legends] == [key] * bool(key)
     assert len(figure.axes) == (1 if key else 2)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7])
+@pytest.mark.parametrize("name", ["a", "Überschwemmungsfläche with a very long subsidy, 0.45 µm"])
+def test_nothing_is_cut_off_or_lies_under_a_key(count, name):
+    rng, names = np.random.default_rng(0), [f"{name} {n}" for n in range(5)]
+    values, table = rng.normal(size=(50, 5)), pd.DataFrame(rng.uniform(-1, 1, (5, count)), names)
+    for figure in (
+        plots.plot_components(rng.normal(size=(50, count)), np.resize(names, 50)),
+        plots.plot_loadings([table, table], names[:2]),
+        plots.plot_curves([values] * count, [values**3] * count, names * 2, [names] * count),
+    ):
+        figure.draw_without_rendering()
+        boxes = [part.get_tightbbox() for part in (*figure.axes, *figure.legends)]
+        assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+        assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
+        assert min(axis.bbox.size.min() for axis in figure.axes) > 1.2 * figure.dpi

@@ -29,9 +29,14 @@ class StatusLine(ProgressBar):
     def enable(self) -> None:
         self._shown = True
 
+    def announce(self, title: str) -> None:
+        """Name the work in hand, which may come before the Trainer's first hook."""
+        self._open.close()
+        self._line = self._open.enter_context(Progress(title, self._shown))
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._line = self._open.enter_context(Progress(_TITLES[stage], self._shown))
+        self.announce(_TITLES[stage])
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         score = trainer.callback_metrics.get("score")

@@ -15,17 +15,18 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from nmca_lightning.callbacks import ComponentWriter
+from nmca_lightning.callbacks import ComponentWriter, StatusLine
 from nmca_lightning.callbacks.status import status_line
 from nmca_lightning.checkpoints import KEY, read_checkpoint
 from nmca_lightning.datamodules import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import MultiviewModel
 from nmca_lightning.models.catalog import MODELS, saved_class
+from nmca_lightning.notices import notify
 from nmca_lightning.outputs import TableWriter
 from nmca_lightning.progress import Progress
 from nmca_lightning.training import PATIENCE, SelfStopping, quiet_lightning
@@ -47,6 +48,17 @@ def _without_torch_modules() -> Iterator[None]:
     finally:
         listing = r",\s+known\s+subclasses:\s+torch\.nn\.Module,[^)]*"
         print(re.sub(listing, "", printed.getvalue()), end="")
+
+
+def _would_replace_config(logger: Any, root: str | None) -> bool:
+    """Without a folder of its own, a run saves its settings among the user's files."""
+    first = logger[0] if isinstance(logger, list) and logger else logger
+    if first is True or isinstance(first, TensorBoardLogger | CSVLogger):
+        return False
+    path = Path(getattr(first, "save_dir", None) or root or ".", "config.yaml")
+    if path.exists():
+        notify(f"{path} exists, so this run's settings are not saved")
+    return path.exists()
 
 
 class MultiviewCLI(LightningCLI):
@@ -71,9 +83,9 @@ class MultiviewCLI(LightningCLI):
 
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> Any:
         parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
-        if subcommand == "fit":
-            summary = "Epochs without gain that end a run for which no length is given."
-            parser.add_argument("--patience", type=int, default=PATIENCE, help=summary)
+        # All take it, so that all take the config.yaml that a fit saves.
+        summary = "Epochs without gain that end a fit for which no length is given."
+        parser.add_argument("--patience", type=int, default=PATIENCE, help=summary)
         if subcommand == "predict":
             summary = "A .csv, .npz or .h5 file; by default components.csv in the run's folder."
             parser.add_argument("--out", type=str | None, default=None, help=summary)
@@ -105,6 +117,10 @@ class MultiviewCLI(LightningCLI):
         with Progress("Reading", first and config.trainer.enable_progress_bar is not False):
             self.model = self._model(self._get(self.config_init, "model"), config.ckpt_path)
         self.trainer = self._trainer(config)
+        if self.trainer.world_size > 1 and isinstance(
+            line := self.trainer.progress_bar_callback, StatusLine
+        ):
+            line.announce("Starting the other processes")
 
     def _model(self, spec: Any, path: str | Path | None) -> MultiviewModel:
         kind = None if spec is None else resolve_name(spec.class_path)
@@ -137,10 +153,16 @@ class MultiviewCLI(LightningCLI):
         callbacks = list(given) if isinstance(given, list) else [given]
         callbacks += status_line(callbacks, settings.enable_progress_bar)
         options: dict[str, Any] = {}
-        if settings.logger is None:
+        if settings.logger is None and config.get("out"):
+            options["logger"] = False
+        elif settings.logger is None:
             options["logger"] = TensorBoardLogger(
                 settings.default_root_dir or ".", default_hp_metric=False
             )
+        if config.get("out") or _would_replace_config(
+            options.get("logger", settings.logger), settings.default_root_dir
+        ):
+            self.save_config_callback = None
         if self.subcommand == "fit":
             if settings.max_epochs is None and settings.max_steps == -1:
                 callbacks.append(SelfStopping(config.patience))

@@ -45,11 +45,12 @@ def _plan(fitter: Fitter, rows: Rows) -> Plan:
 
 def _choose(fitter: Fitter, rows: Rows, bar: Progress) -> Trial:
     plan, models = _plan(fitter, rows).bounded(), []
-    for train, _ in plan.folds:
+    bar.title = "Choosing K"
+    for number, (train, _) in enumerate(plan.folds, 1):
+        bar.detail = f"fold {number} of {len(plan.folds)}"
         models.append(propose(fitter, train, plan.serial))
-        bar.update()
     count, fits = count_shared(models, plan)
-    bar.update()
+    bar.title, bar.detail = "Fitting all rows", f"K = {count}"
     n_reported = min(count + 1, *(fit.count for fit in fits))
     return Trial(fitter(rows, max(1, count)), count, n_reported, plan, fits)
 
@@ -64,8 +65,11 @@ def _check(fitter: Fitter, rows: Rows, n_components: int | None, bar: Progress) 
     untouched, plan, fits = fitter.spare(), plan.bounded(), []
     model = fitter(rows, n_components)
     try:
-        for train, _ in plan.folds:
-            bar.update()
+        for number, (train, _) in enumerate(plan.folds, 1):
+            bar.title, bar.detail = (
+                "Fitting for the p-values",
+                f"fold {number} of {len(plan.folds)}",
+            )
             fits.append(Candidates(untouched.spare()(train, model.n_components)))
     except InputError as error:
         notify(f"There are no held-out figures, as a fit to part of the rows failed. {error}")
@@ -76,7 +80,7 @@ def _check(fitter: Fitter, rows: Rows, n_components: int | None, bar: Progress) 
 def run_trial(fitter: Fitter, rows: Rows, n_components: int | Literal["auto"] | None) -> Trial:
     """Fit the final model and its stand-ins. Of very many rows, the final model leaves some out
     itself, unless it has to wait for K."""
-    with Progress("Testing on held-out rows") as bar:
+    with Progress("Fitting the model") as bar:
         if n_components == "auto":
             return _choose(fitter, rows, bar)
         return _check(fitter, rows, n_components, bar)

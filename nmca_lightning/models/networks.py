@@ -139,7 +139,8 @@ class NetworkModel(MultiviewModel):
         if own := [spec["class"] for spec in saved["encoder"] if spec["name"] is None]:
             raise InputError(
                 f"This model has an encoder of your own ({own[0]}), and a checkpoint never chooses "
-                "what code runs. Pass it again: load(path, encoder=...) or --model.encoder"
+                "what code runs. Pass it again: load(path, encoder=...), or on the command line "
+                "--config with the fit's config.yaml, or both --model and --model.encoder"
             )
         encoders = [named_encoder(spec["name"], spec["options"]) for spec in saved["encoder"]]
         for encoder, spec in zip(encoders, saved["encoder"], strict=True):
