@@ -66,10 +66,7 @@ def _check(fitter: Fitter, rows: Rows, n_components: int | None, bar: Progress) 
     model = fitter(rows, n_components)
     try:
         for number, (train, _) in enumerate(plan.folds, 1):
-            bar.title, bar.detail = (
-                "Fitting for the p-values",
-                f"fold {number} of {len(plan.folds)}",
-            )
+            bar.title = f"Fit {number} of {len(plan.folds)} for the p-values"
             fits.append(Candidates(untouched.spare()(train, model.n_components)))
     except InputError as error:
         notify(f"There are no held-out figures, as a fit to part of the rows failed. {error}")
