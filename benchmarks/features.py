@@ -3,6 +3,7 @@
 Usage: python benchmarks/features.py [--inputs NAME ...] [--models NAME ...] [--jobs NAME ...]
 
 Each job runs in a process of its own that has already made its imports, on the same HDF5 file.
+Its memory includes those imports and whatever it prepares before the clock starts.
 A line is marked SHORT where an interface adds over 20% and a second, where ten times the rows take
 over twelve times as long, or where cca-zoo needs over a second and under twice our time.
 """
@@ -44,6 +45,7 @@ INPUTS = {
     "1m-exact": (1_000_000, [8, 8], 0),
     "300+300": (3000, [300, 300], 0.02),
     "20000-wide": (200, [20_000, 50], 0.02),
+    "3-wide": (700, [600] * 3, 0.02),
     "8-views": (2000, [6] * 8, 0.02),
     "meg-eeg": (27_692, [130, 151], 0.02),
     "meg-eeg-exact": (27_692, [130, 151], 0),
@@ -134,12 +136,21 @@ def measure(job, case, fresh, repeats):
     return min(results, key=lambda result: result.seconds)
 
 
-def race(case, fresh, repeats, peer):
-    """Our fit to arrays. A trained model takes as few steps as reach the peer's correlation."""
+def race(job, case, fresh, repeats, peer):
+    """A trained model, theirs or ours, takes as few steps as reach the peer's final correlation."""
     for steps in (10, 40, 150, STEPS) if case.trained else (STEPS,):
-        result = measure("fit:arrays", replace(case, steps=steps), fresh, repeats)
+        result = measure(job, replace(case, steps=steps), fresh, repeats)
         if result.correlation >= peer.correlation - TIE:
             break
+    return result
+
+
+def perform(job, case, fresh, repeats, peer):
+    if job == "fit:arrays":
+        return peer and race(job, case, fresh, repeats, peer)
+    result = measure(job, case, fresh, repeats)
+    if result and job == "fit:cca-zoo" and case.trained:
+        return replace(result, seconds=race(job, case, fresh, repeats, result).seconds)
     return result
 
 
@@ -159,7 +170,9 @@ def verdicts(size, name, job, results):
         ratio, is_worse = peer.seconds / own.seconds, own.correlation < peer.correlation - TIE
         text = f"{ratio:.1f}x as fast as cca-zoo{', but worse' * is_worse}"
         yield text, peer.seconds > 1 and (ratio < 2 or is_worse)
-    if interface != "cca-zoo" and (base := results.get((tenth(size), name, job))):
+    # A race may take other steps at another size.
+    is_race = interface == "cca-zoo" or (job == "fit:arrays" and not MODELS[name].is_solved)
+    if not is_race and (base := results.get((tenth(size), name, job))):
         growth = own.seconds / base.seconds
         yield f"{growth:.1f}x the time of {tenth(size)}", growth > 12
 
@@ -174,14 +187,13 @@ def survey(size, folder, args, results):
                 continue
             smaller = results.get((tenth(size), name, job))
             needs_fit = job.startswith(("predict:", "load")) and not case.checkpoint.exists()
-            if (smaller and 10 * smaller.seconds > args.patience) or needs_fit:
+            is_long = smaller and 10 * smaller.seconds > args.patience
+            if is_long or needs_fit or results.get((tenth(size), name, job), True) is None:
+                results[size, name, job] = None
                 print(f"{size:14}{name:7}{job:19}not run", flush=True)
                 continue
-            if job != "fit:arrays":
-                result = measure(job, case, fresh, args.repeats)
-            elif result := results.get((size, name, "fit:cca-zoo")):
-                result = race(case, fresh, args.repeats, result)
-            if result is not None:
+            peer = results.get((size, name, "fit:cca-zoo"))
+            if result := perform(job, case, fresh, args.repeats, peer):
                 results[size, name, job] = result
                 notes = [
                     text + " SHORT" * short for text, short in verdicts(size, name, job, results)

@@ -13,7 +13,6 @@ from peers import peer_for
 from nmca_lightning import SharedComponents, load, read_views
 from nmca_lightning.cli.main import main as command_line
 from nmca_lightning.datamodules import FileViews
-from nmca_lightning.models import GradientModel
 from nmca_lightning.models.catalog import MODELS
 
 K, STEPS = 2, 300
@@ -31,7 +30,7 @@ class Case:
 
     @property
     def trained(self):
-        return issubclass(MODELS[self.name], GradientModel)
+        return not MODELS[self.name].is_solved
 
     @property
     def split(self):
@@ -101,7 +100,7 @@ def cli_data(case):
 
 
 def fit_peer(case):
-    peer = peer_for(case.name, K, case.n_rows, case.widths, STEPS)
+    peer = peer_for(case.name, K, case.n_rows, case.widths, case.steps)
     return peer and partial(peer.fit, case.arrays())
 
 

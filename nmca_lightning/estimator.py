@@ -108,7 +108,7 @@ class SharedComponents(BaseEstimator):
     def _fitter(self) -> Fitter:
         options = self.model_options or {}, self.trainer_options or {}
         fitter = Fitter(model_class(self.model), 0, *options)
-        if fitter.solved:
+        if fitter.kind.is_solved:
             return fitter
         return replace(fitter, seed=int(check_random_state(self.random_state).randint(2**31 - 1)))
 

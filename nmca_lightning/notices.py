@@ -1,23 +1,12 @@
 """How the package speaks to the user."""
 
 import logging
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 notify = logging.getLogger("nmca_lightning").warning
-
-
-def drop_lightnings_noise() -> None:
-    """Its advertisements, and warnings about its own code. No user can act on them, and a
-    Trainer prints the first before any model could stop it."""
-    speaker = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    speaker.addFilter(lambda record: "Tip: For seamless" not in record.getMessage())
-    warnings.filterwarnings("ignore", ".*LeafSpec.*", module=r"lightning\.")
-    # Lightning sets DDP up on a side stream of the GPU.
-    warnings.filterwarnings("ignore", "The AccumulateGrad node's stream does not match")
 
 
 def shortened(text: str, limit: int) -> str:

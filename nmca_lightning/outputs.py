@@ -57,6 +57,7 @@ def drafting(folder: Path, names: Sequence[str], overwrite: bool) -> Iterator[Pa
 
 def _number_cells(values: np.ndarray) -> pa.Array:
     """The fewest digits that give back each number at its own precision; NaN is an empty cell."""
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
     if values.dtype.kind in "iu":
         return pa.array(values).cast(pa.string())
     if values.dtype not in (np.float32, np.float64):

@@ -33,7 +33,7 @@ def comparable(ids: np.ndarray) -> pd.Index:
     """Ids as text, less what saving a file can change: case, leading zeros, last digits."""
     if ids.dtype.kind == "f":
         return pd.Index([f"{value:.13g}" for value in ids.tolist()])
-    text = _as_text(ids).str.lower()
+    text = _as_text(ids).str.casefold()
     return text.where(~text.str.isdecimal(), text.str.lstrip("0").str.rjust(1, "0"))
 
 

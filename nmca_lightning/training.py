@@ -1,33 +1,17 @@
 """Trainers for the command line and for library calls: self-stopping and free of stray notices."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.utilities import rank_zero_only
 
 from nmca_lightning.callbacks.status import status_line
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.models.base import MultiviewModel
-from nmca_lightning.models.closed_form import ClosedFormModel
 from nmca_lightning.progress import Progress
+from nmca_lightning.quiet import quiet_lightning
 
 PATIENCE = 8
-_STRAY_WARNINGS = (
-    "GPU available but not used",
-    ".*It is recommended to use `self.log.*sync_dist=True",
-    "You're resuming from a checkpoint that ended before the epoch ended",
-    "Checkpoint directory .* exists and is not empty",
-    "Be aware that when using `ckpt_path`",
-    "The dirpath has changed from",
-    "Using `DistributedSampler` with the dataloaders",
-    "The `srun` command is available",
-    "Starting from v1.9.0, `tensorboardX`",
-)
 
 
 class SelfStopping(EarlyStopping):
@@ -44,29 +28,9 @@ class SelfStopping(EarlyStopping):
             trainer.should_stop = True
 
 
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    """Drop Lightning's tips, its warnings about things that this package handles, and the notices
-    that further processes would repeat."""
-    least = {"lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
-    if getattr(rank_zero_only, "rank", 0):
-        least["nmca_lightning"] = logging.ERROR
-    levels = {name: logging.getLogger(name).level for name in least}
-    with warnings.catch_warnings():
-        for message in _STRAY_WARNINGS:
-            warnings.filterwarnings("ignore", message)
-        try:
-            for name, level in least.items():
-                logging.getLogger(name).setLevel(level)
-            yield
-        finally:
-            for name, level in levels.items():
-                logging.getLogger(name).setLevel(level)
-
-
 def fit_quietly(model: MultiviewModel, data: MultiviewDataModule, **options: Any) -> None:
     """Fit on one device, leaving no files. ``options`` are the Trainer's."""
-    if isinstance(model, ClosedFormModel):
+    if model.is_solved:
         with Progress(f"Solving {type(model).__name__}") as bar:
             model.begin(data.rows("train"), data.rows("all"), bar)
         model.eval()

@@ -70,14 +70,14 @@ def test_users_text_is_never_a_formula(tmp_path):
     assert rows == [["id", "'+view_1"], ["'=1+1", "-1.0"], ["'@x", "2.0"]]
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32, ">f8", ">i4"])
 def test_csv_is_what_the_csv_module_writes(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(outputs, "_BLOCK_ROWS", 1000)
     rng = np.random.default_rng(0)
-    reach = {np.float16: 4, np.int32: 8}.get(dtype, 20)
+    reach = {np.float16: 4, np.int32: 8, ">i4": 8}.get(dtype, 20)
     values = rng.normal(size=(2400, 2)) * 10.0 ** rng.integers(-reach, reach, (2400, 2))
     values = values.astype(dtype)
-    if dtype != np.int32:
+    if values.dtype.kind == "f":
         values[:3] = [[np.nan, np.inf], [-0.0, 3], [1e-4, 1e-3]]
     ids = ["plain", "", 'a "b"', "c,d", "e\nf", "g\r", " é "] * 300 + ["-1,2", "\t", "=\n"] * 100
     with TableWriter("out.csv", 2400) as writer:

@@ -36,6 +36,7 @@ def test_every_id_in_two_views_is_kept_with_its_own_values(subsets, random):
     ("ours", "theirs"),
     [
         (IDS, [f" {name.upper()}" for name in IDS]),
+        ([f"Straße {n}" for n in range(12)], [f"STRASSE {n}" for n in range(12)]),
         ([f"{n:03}" for n in range(12)], pd.Index(range(12), name="id")),
         (pd.date_range("2024-01-08", periods=12), [f"{day}/01/2024" for day in range(8, 20)]),
         (range(100, 112), range(100, 112)),

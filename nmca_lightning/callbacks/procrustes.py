@@ -52,7 +52,7 @@ class ProcrustesUpdate(Callback):
         self.every_n_steps = every_n_steps
         self.zero_mean = zero_mean
         self.target: Tensor | None = None
-        self.updated_at = -1
+        self.updated_at, self._period = -1, _STEPS
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         source: Any = getattr(trainer, "datamodule", None)

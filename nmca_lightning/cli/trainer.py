@@ -26,10 +26,12 @@ from nmca_lightning.datamodules import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import MultiviewModel
 from nmca_lightning.models.catalog import MODELS, saved_class
+from nmca_lightning.models.trainer_checks import check_trainer
 from nmca_lightning.notices import notify
 from nmca_lightning.outputs import TableWriter
 from nmca_lightning.progress import Progress
-from nmca_lightning.training import PATIENCE, SelfStopping, quiet_lightning
+from nmca_lightning.quiet import quiet_lightning
+from nmca_lightning.training import PATIENCE, SelfStopping
 
 
 def _defaults(kind: type) -> dict[str, Any]:
@@ -117,6 +119,7 @@ class MultiviewCLI(LightningCLI):
         with Progress("Reading", first and config.trainer.enable_progress_bar is not False):
             self.model = self._model(self._get(self.config_init, "model"), config.ckpt_path)
         self.trainer = self._trainer(config)
+        check_trainer(self.trainer)
         if self.trainer.world_size > 1 and isinstance(
             line := self.trainer.progress_bar_callback, StatusLine
         ):

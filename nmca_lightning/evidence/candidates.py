@@ -11,14 +11,13 @@ from nmca_lightning.errors import CollapseError
 from nmca_lightning.linalg import RANK_CUTOFF
 from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel
 from nmca_lightning.models.classical import PCA
-from nmca_lightning.models.closed_form import ClosedFormModel
 from nmca_lightning.rows import Rows
 from nmca_lightning.solvers.linear import Directions, fit_linear
 
 
 def can_extend(kind: type[MultiviewModel]) -> bool:
     """Whether a model with one more component would take it from the same features."""
-    return issubclass(kind, ClosedFormModel) and not issubclass(kind, PCA)
+    return kind.is_solved and not issubclass(kind, PCA)
 
 
 class _Leftover:

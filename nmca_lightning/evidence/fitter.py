@@ -9,7 +9,6 @@ from lightning.pytorch.callbacks import Checkpoint, DeviceStatsMonitor, Learning
 
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.models.base import MultiviewModel
-from nmca_lightning.models.closed_form import ClosedFormModel
 from nmca_lightning.rows import Rows
 from nmca_lightning.splits import Split
 from nmca_lightning.training import fit_quietly
@@ -40,13 +39,9 @@ class Fitter:
     model_options: dict[str, Any] = field(default_factory=dict)
     trainer_options: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def solved(self) -> bool:
-        return issubclass(self.kind, ClosedFormModel)
-
     def __call__(self, rows: Rows, n_components: int | None) -> MultiviewModel:
         """A new model, fitted to ``rows``. It leaves torch's random state as it was."""
-        data = _ChosenRows(rows, 0.0 if self.solved else _VALIDATION_FRACTION, self.seed)
+        data = _ChosenRows(rows, 0.0 if self.kind.is_solved else _VALIDATION_FRACTION, self.seed)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
             model = self.kind(data.view_shapes, n_components, **self.model_options)

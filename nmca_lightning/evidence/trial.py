@@ -40,7 +40,7 @@ class Trial:
 def _plan(fitter: Fitter, rows: Rows) -> Plan:
     rank = min(rows.count, rows.row_values)
     cheap = rows.count * rank <= _CHEAP_SOLVE and rows.count * rows.row_values <= _CHEAP_DATA
-    return plan_folds(rows, looks_serial(rows), fitter.solved and cheap)
+    return plan_folds(rows, looks_serial(rows), fitter.kind.is_solved and cheap)
 
 
 def _choose(fitter: Fitter, rows: Rows, bar: Progress) -> Trial:

@@ -21,8 +21,8 @@ from nmca_lightning.models.record import Record, check_shapes
 from nmca_lightning.models.scoring import Scores
 from nmca_lightning.models.trainer_checks import check_trainer
 from nmca_lightning.moments import blank_missing
-from nmca_lightning.notices import drop_lightnings_noise
 from nmca_lightning.progress import Progress
+from nmca_lightning.quiet import drop_lightnings_noise
 from nmca_lightning.rows import Batch, Rows, rows_of
 from nmca_lightning.solvers.linear import Directions
 from nmca_lightning.views import ViewSet, default_names
@@ -46,6 +46,8 @@ class MultiviewModel(LightningModule):
         view_shapes: Each view's width, or the shape of its images.
         n_components: K; by default half the narrowest view's width, and at most 10.
     """
+
+    is_solved = False
 
     def __init__(self, view_shapes: ViewShapes, n_components: int | None = None) -> None:
         super().__init__()

@@ -99,16 +99,20 @@ class KCCA(CCA):
 
         pilot = rows.sample(_BANDWIDTH_ROWS) if len(self.bandwidths) > 1 else rows
 
+        def choose(rows: Rows) -> RidgeChoice:
+            # Kernels put all views on one footing, and with many of them a solve takes seconds.
+            alike = len(self.widths) > 4
+            return RidgeChoice(self.view_features, rows, self.n_components, self.ridges, alike)
+
         def attempt(bandwidth: float) -> tuple[RidgeChoice, dict[str, Any]]:
             for kernel, sample in zip(self.kernels, landmarks, strict=True):
                 kernel.fit(sample, bandwidth)
             progress.update()
-            choice = RidgeChoice(self.view_features, pilot, self.n_components, self.ridges)
-            return choice, self.kernels.state_dict()
+            return choose(pilot), self.kernels.state_dict()
 
         choice, kernels = max(map(attempt, self.bandwidths), key=lambda a: a[0].held_out.mean())
         self.kernels.load_state_dict(kernels)
-        return choice.solve() if pilot is rows else super().fit_features(rows, progress)
+        return (choice if pilot is rows else choose(rows)).solve()
 
 
 class PCA(CCA):

@@ -74,6 +74,7 @@ class GradientModel(NetworkModel):
         self.seed = int(torch.randint(2**31, ()))
         self.best, self.average = Best(), Average([], 1)
         self._noises: list[InputNoise] = []
+        self._noise_level = 0.0
         self._scaled: tuple[Batch | None, list[Tensor]] = (None, [])
         self._resumed_average: list[Tensor] | None = None
         self._judged_at, self._score = -1, 0.0

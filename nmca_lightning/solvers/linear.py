@@ -1,13 +1,14 @@
 """Ridge CCA of any per-view features, generalised to any number of views."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse.linalg
 import torch
+from scipy.sparse.linalg import ArpackError, eigsh
 from torch import Tensor
 
 from nmca_lightning.distributed import own_rows, own_span
@@ -90,16 +91,7 @@ class RidgePath:
         return Directions.centred(weights, self.means)
 
 
-def _is_large(ranks: Sequence[int]) -> bool:
-    """Whether a dense solve would take seconds. That of two views needs only the narrower."""
-    return len(ranks) > 2 and sum(ranks) > 1600
-
-
 def _leading_vectors(coupling: Tensor, ranks: list[int], count: int) -> Tensor:
-    if _is_large(ranks) and count < 50:
-        start = np.random.default_rng(0).normal(size=len(coupling))
-        found = scipy.sparse.linalg.eigsh(coupling.numpy(), count, which="LA", v0=start, tol=1e-10)
-        return torch.from_numpy(found[1]).flip(1)
     if len(ranks) == 2:
         cross = coupling[: ranks[0], ranks[0] :]
         if ranks[0] <= ranks[1]:
@@ -107,6 +99,12 @@ def _leading_vectors(coupling: Tensor, ranks: list[int], count: int) -> Tensor:
             return torch.cat([first, cross.T @ first])
         second = _top_eigenvectors(cross.T @ cross, count)
         return torch.cat([cross @ second, second])
+    if len(coupling) > 1600 and count < 50:
+        # Lanczos is several times as quick, unless small ridges bunch the leading eigenvalues.
+        start = np.random.default_rng(0).normal(size=len(coupling))
+        with suppress(ArpackError):
+            found = eigsh(coupling.numpy(), count, which="LA", v0=start, maxiter=12, tol=1e-10)
+            return torch.from_numpy(found[1]).flip(1)
     return _top_eigenvectors(coupling, count)
 
 
@@ -230,6 +228,7 @@ class RidgeChoice:
         features: Maps views to float64 (rows, width) features, roughly centred; NaN rows mark a
             missing view.
         ridges: One a view, as shares of its mean variance; by default chosen by cross-validation.
+        alike: Choose one ridge for all views, which takes far fewer solves.
     """
 
     def __init__(
@@ -238,6 +237,7 @@ class RidgeChoice:
         rows: Rows,
         n_components: int,
         ridges: Sequence[float] | None = None,
+        alike: bool = False,
     ) -> None:
         self._reduction, self._n_components = _Reduction(features, rows), n_components
         sample, folds = self._reduction.sample, self._reduction.pilot.folds()
@@ -251,7 +251,6 @@ class RidgeChoice:
             return float(held_out(tuple(RIDGES[place] for place in places)).mean())
 
         if ridges is None:
-            alike = _is_large([view.shape[1] for view in sample])
             ridges = [RIDGES[place] for place in _best_ridges(score, len(sample), alike)]
         self.ridges = tuple(ridges)
         self.held_out = held_out(self.ridges)
