@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -85,6 +85,13 @@ class Rows:
             labels=None if self._classes is None else torch.from_numpy(self._classes[positions]),
             sources=None if sources is None else as_tensor(sources[rows]),
         )
+
+    def collect(self, function: Callable[[list[Tensor]], Tensor], *shape: int) -> Tensor:
+        """(rows, *shape) what ``function`` makes of each block's views, in float64 on the CPU."""
+        whole = torch.empty(self.count, *shape, dtype=torch.float64)
+        for part, block in zip(whole.split(self.block_rows), self, strict=False):
+            part.copy_(function(block.views))
+        return whole
 
     def sample(self, limit: int) -> "Rows":
         """At most ``limit`` of these rows: always the same ones, in their order."""

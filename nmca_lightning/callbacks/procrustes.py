@@ -17,18 +17,21 @@ _STEPS, _MOST_IN_A_PASS = 100, 8
 def solve_procrustes(summed: Tensor, zero_mean: bool = True) -> Tensor:
     """Equation 19: the (rows, K) U nearest to ``summed`` with U'U / N = I and zero mean."""
     summed = summed.double()
-    if not summed.isfinite().all():
+    if not (size := summed.norm()).isfinite():
         raise CollapseError("The embeddings are no longer finite. Lower the learning rate")
-    centred = summed - summed.mean(dim=0) if zero_mean else summed
-    left, strengths, right = torch.linalg.svd(centred, full_matrices=False)
-    rank = int((strengths > _COLLAPSE * summed.norm()).sum())
+    centre = summed.mean(dim=0) * zero_mean
+    # In blocks, as an SVD of millions of rows would copy them several times.
+    factors = [torch.linalg.qr(block - centre, mode="r").R for block in summed.split(2**16)]
+    _, strengths, right = torch.linalg.svd(torch.cat(factors), full_matrices=False)
+    rank = int((strengths > _COLLAPSE * size).sum())
     if rank < summed.shape[1]:
         raise CollapseError(
             f"The embedding has collapsed: it spans {rank} directions, too few for "
             f"{summed.shape[1]} components. Lower n_components or the learning rate, and check "
             "that the encoders' outputs vary"
         )
-    return len(summed) ** 0.5 * left @ right
+    whitener = len(summed) ** 0.5 * (right.T / strengths) @ right
+    return (summed @ whitener).sub_(centre @ whitener)
 
 
 class HasTarget(Protocol):
@@ -73,6 +76,7 @@ class ProcrustesUpdate(Callback):
 
     def update(self, trainer: Trainer, pl_module: LightningModule) -> None:
         rows = rows_of(getattr(trainer, "datamodule", None), "train")
+        self.target = cast(HasTarget, pl_module).target = None  # Frees room for the new one.
         summed = cast(HasTarget, pl_module).summed_embeddings(rows)
         self.target, self.updated_at = solve_procrustes(summed, self.zero_mean), trainer.global_step
         self._hand_over(pl_module)

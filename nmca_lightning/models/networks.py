@@ -114,16 +114,17 @@ class NetworkModel(MultiviewModel):
         with torch.no_grad(), evaluating(self):
             yield
 
-    def embed_share(self, rows: Rows) -> Tensor:
-        """(rows, views, K) B f of this process's share of ``rows``, on the CPU."""
-        empty = torch.zeros(0, len(self.widths), self.n_components, dtype=torch.float64)
-        with self.frozen():
-            blocks = [torch.stack(self.view_features(b.views), 1).cpu() for b in own_rows(rows)]
-        return torch.cat([empty, *blocks])
+    def embed(self, rows: Rows, summed: bool = False) -> Tensor:
+        """(views, rows, K) B f of all ``rows``, on every process's CPU; (1, rows, K) if ``summed``
+        over the views, of which one that a row lacks counts as the mean of the others."""
 
-    def embed(self, rows: Rows) -> Tensor:
-        """(views, rows, K) B f of all ``rows``, in every process."""
-        return gather_rows(self.embed_share(rows)).transpose(0, 1)
+        def embed_block(views: list[Tensor]) -> Tensor:
+            each = torch.stack(self.view_features(views), dim=1)
+            return each.nanmean(dim=1, keepdim=True) * len(views) if summed else each
+
+        shape = 1 if summed else len(self.widths), self.n_components
+        with self.frozen():
+            return gather_rows(own_rows(rows).collect(embed_block, *shape)).transpose(0, 1)
 
     def start_towers(self, directions: Directions) -> None:
         for index, tower in enumerate(self.towers):

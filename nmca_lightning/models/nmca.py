@@ -8,7 +8,6 @@ from lightning import Callback
 from torch import Tensor, nn
 
 from nmca_lightning.callbacks.procrustes import ProcrustesUpdate, solve_procrustes
-from nmca_lightning.distributed import gather_rows
 from nmca_lightning.encoders import MLP
 from nmca_lightning.fitted import ChannelCurves
 from nmca_lightning.models.base import ViewShapes
@@ -106,7 +105,9 @@ class NMCA(GradientModel):
 
     def _aim_at(self, kernel: KCCA, rows: Rows) -> None:
         """Have the first U come from the kernel fit's components."""
-        self._first_sum = torch.cat([kernel.aligned(block.views).nanmean(dim=0) for block in rows])
+        self._first_sum = rows.collect(
+            lambda views: kernel.aligned(views).nanmean(dim=0), self.n_components
+        )
 
     def _nearest_maps(self, kernel: KCCA, rows: Rows) -> Directions:
         """The linear maps that best follow the kernel fit's components."""
@@ -129,7 +130,7 @@ class NMCA(GradientModel):
         """(rows, K) the sum over views of B f, which equation 19 turns into U."""
         if self._first_sum is not None and self.global_step == 0:
             return self._first_sum
-        return gather_rows(self.embed_share(rows).nanmean(dim=1)) * len(self.widths)
+        return self.embed(rows, summed=True)[0]
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
         assert self.target is not None
