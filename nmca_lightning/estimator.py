@@ -1,6 +1,6 @@
 """Every model behind scikit-learn's interface."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -154,25 +154,27 @@ class SharedComponents(BaseEstimator):
         if all(data.channels):
             self.feature_names_in_ = [np.array(names, dtype=object) for names in data.channels]
 
-    def _blocks(self, views: Views, bar: Progress) -> Iterator[list[Any]]:
-        """The checked views as float64 tensors, a bounded number of rows at a time."""
+    @torch.no_grad()
+    def _apply(self, method: Callable[[list[Any]], list[Any]], views: Views) -> list[Any]:
+        """What ``method`` makes of the checked views, given float64 blocks of their rows."""
         check_is_fitted(self)
         data = align_views(_as_list(views), self.model_.record.names)
         self.model_.check_data(data)
         given = replace(data, views=[view for view in data.views if view is not None], sources=None)
-        for block in Rows(given, np.arange(len(data))):
-            parts = iter(block.views)
-            yield [None if view is None else next(parts).double() for view in data.views]
-            bar.detail = f"row {int(block.rows[-1]) + 1:,} of {len(data):,}"
-
-    @torch.no_grad()
-    def _map(self, method: Callable[[list[Any]], Any], views: Views) -> list[Any]:
+        outputs: list[Any] = []
         with Progress("Predicting", self.progress) as bar:
-            return [method(block) for block in self._blocks(views, bar)]
-
-    def _apply(self, method: Callable[[list[Any]], list[Any]], views: Views) -> list[Any]:
-        outputs = zip(*self._map(method, views), strict=True)
-        return [None if parts[0] is None else torch.cat(parts).numpy() for parts in outputs]
+            for block in Rows(given, np.arange(len(data))):
+                start, rest = int(block.rows[0]), iter(block.views)
+                bar.detail = f"row {start:,} of {len(data):,}"
+                parts = method([None if v is None else next(rest).double() for v in data.views])
+                outputs = outputs or [
+                    None if part is None else np.empty((len(data), *part.shape[1:]))
+                    for part in parts
+                ]
+                for output, part in zip(outputs, parts, strict=True):
+                    if part is not None:
+                        output[start : start + len(part)] = np.asarray(part)
+        return outputs
 
     def transform(self, views: Views) -> list[Any]:
         """Each view's own (rows, K) components; None in, None out."""
@@ -184,9 +186,8 @@ class SharedComponents(BaseEstimator):
 
     def shared(self, views: Views) -> np.ndarray:
         """(rows, K) the best estimate from the views given, weighed by their reliability."""
-        return self._apply(lambda block: [self.model_.shared(block)], views)[0][
-            :, : self.n_components_
-        ]
+        (found,) = self._apply(lambda block: [self.model_.shared(block)], views)
+        return found[:, : self.n_components_]
 
     def linearize(self, views: Views) -> list[Any]:
         """Each view with its distortion removed, up to each channel's scale and offset."""
@@ -198,19 +199,20 @@ class SharedComponents(BaseEstimator):
         check_is_fitted(self)
         if (predictor := self._predictor) is None:
             raise InputError("predict_view needs a fit with predictor=True")
-        return np.concatenate(self._map(lambda block: predictor.predict(block, target), views))
+        return self._apply(lambda block: [predictor.predict(block, target)], views)[0]
 
     def score(self, views: Views, y: Any = None) -> float:
         """The correlation between views, averaged over components and pairs; 0 if K is 0."""
         metric = ComponentCorrelation(sync_on_compute=False)
 
-        def update(block: list[Any]) -> None:
+        def update(block: list[Any]) -> list[Any]:
             components = [own for own in self.model_(block) if own is not None]
             if len(components) < 2:
                 raise InputError("A score needs two or more views")
             metric.update(components)
+            return []
 
-        self._map(update, views)
+        self._apply(update, views)
         return float(metric.compute().mean()) if self.n_components_ else 0.0
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
