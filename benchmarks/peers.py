@@ -62,6 +62,7 @@ def peer_for(name, n_components, n_rows, widths, steps):
     if name == "cca":
         kind = linear.RidgeCCA if len(widths) == 2 else linear.MCCA
         return kind(n_components, shrinkage=0.01)
+    # Its fit also ranks each channel by transforming the rows again.
     if name == "kcca" and n_rows * len(widths) <= 6000 and sum(widths) <= 100:
         return nonparametric.KCCA(n_components, kernel="rbf", shrinkage=0.01)
     if name == "spline" and values <= 2e7 and sum(widths) <= 1000:
