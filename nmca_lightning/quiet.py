@@ -7,7 +7,13 @@ from contextlib import contextmanager
 
 from lightning.pytorch.utilities import rank_zero_only
 
+_ABOUT_ITSELF = (
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    # Lightning sets DDP up on a side stream of the GPU.
+    "The AccumulateGrad node's stream does not match",
+)
 _STRAY_WARNINGS = (
+    *_ABOUT_ITSELF,
     "GPU available but not used",
     ".*It is recommended to use `self.log.*sync_dist=True",
     "You're resuming from a checkpoint that ended before the epoch ended",
@@ -25,9 +31,8 @@ def drop_lightnings_noise() -> None:
     Trainer prints the first before any model could stop it."""
     speaker = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     speaker.addFilter(lambda record: "Tip: For seamless" not in record.getMessage())
-    warnings.filterwarnings("ignore", ".*LeafSpec.*", module=r"lightning\.")
-    # Lightning sets DDP up on a side stream of the GPU.
-    warnings.filterwarnings("ignore", "The AccumulateGrad node's stream does not match")
+    for message in _ABOUT_ITSELF:
+        warnings.filterwarnings("ignore", message)
 
 
 @contextmanager

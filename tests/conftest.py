@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from nmca_lightning import progress
 from nmca_lightning.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -17,6 +18,12 @@ settings.load_profile("seeded")
 def scratch_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_progress(monkeypatch):
+    """What a test prints must not depend on how busy the machine is."""
+    monkeypatch.setattr(progress, "_DELAY", 3600)
 
 
 @pytest.fixture(scope="session")
