@@ -51,6 +51,8 @@ def random_split(
             f"val_fraction ({val_fraction}) and test_fraction ({test_fraction}) must not be "
             "negative, and must sum to less than 1"
         )
+    if not val_fraction and not test_fraction:
+        return Split(np.arange(n_rows), np.arange(0), np.arange(0))
     units = np.arange(n_rows) if groups is None else codes(groups)
     n_units = int(units.max()) + 1
     # A correlation needs three rows; one group is usually many.
@@ -63,8 +65,6 @@ def random_split(
             f"Too few {'rows' if groups is None else 'groups'}: holding out {n_val} to validate "
             f"and {n_test} to test leaves none of the {n_units} to train on"
         )
-    if not n_val + n_test:
-        return Split(np.arange(n_rows), np.arange(0), np.arange(0))
     rank = np.random.default_rng(seed).permutation(n_units)[units]
     return Split(
         train=np.flatnonzero(rank >= n_test + n_val),

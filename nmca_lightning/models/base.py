@@ -249,8 +249,11 @@ class MultiviewModel(LightningModule):
 
     def validation_step(self, batch: Batch, batch_idx: int = 0) -> None:
         # Fusion costs more than the views' components, and only dist needs it.
-        shared = None if batch.sources is None else self.shared(batch.views)
-        self._scores.update(torch.stack(self(batch.views), dim=1), shared, batch)
+        if batch.sources is None:
+            shared, components = None, self(batch.views)
+        else:
+            shared, *components = self.predict_views(batch.views)
+        self._scores.update(torch.stack(components, dim=1), shared, batch)
 
     def test_step(self, batch: Batch, batch_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx)

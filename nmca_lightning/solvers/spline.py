@@ -100,9 +100,11 @@ class SplineFit:
         """(views, rows, K) components."""
         return self.directions(self.linearizer(views))
 
-    def row_weights(self, components: Tensor) -> Tensor:
+    def row_weights(self, views: Sequence[Tensor], components: Tensor | None = None) -> Tensor:
+        """(rows,); ``components`` are those of ``views``, if the caller has them already."""
         if self.typical is None:
-            return torch.ones(components.shape[1], dtype=torch.float64)
+            return torch.ones(len(views[0]), dtype=torch.float64)
+        components = self(views) if components is None else components
         # In wide views every tail row disagrees at first, and the curves need those rows.
         tolerance = max(10, len(self.linearizer.fill) ** 2 / 10)
         return 1 / (1 + (disagreement(components) / self.typical).mean(dim=1) / tolerance)
@@ -164,7 +166,7 @@ class _Path:
         return self.components(fit)[:, self.held & self.whole]
 
     def row_weights(self, fit: SplineFit) -> Tensor:
-        return fit.row_weights(self.components(fit))
+        return fit.row_weights(self.views, self.components(fit))
 
     def residuals(self, fit: SplineFit) -> Tensor:
         return robust_residuals(self.judged(fit))
@@ -309,7 +311,7 @@ class _Path:
         curves = stop.linearizer.curves
         enough = max(len(self.held), ROWS_PER_RAMP * curves.steps.numel())
         rows = self.rows if prior.stiffness else self.rows.sample(enough)
-        blocks = ((block.views, stop.row_weights(stop(block.views))) for block in own_rows(rows))
+        blocks = ((block.views, stop.row_weights(block.views)) for block in own_rows(rows))
         channels = channel_moments(curves.basis, self.values, self.scores, self.row_weights(stop))
         data = Disagreement(
             curves.basis, self.gather(curves.basis, blocks).sync(), channels, stop.ridges
