@@ -18,9 +18,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
 
 from nmca_lightning import SharedComponents
+from nmca_lightning.data.rows import Rows
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.prediction import ViewPredictor
-from nmca_lightning.rows import Rows
 from nmca_lightning.views import pair_views
 
 

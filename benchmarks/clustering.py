@@ -23,7 +23,7 @@ from nmca_lightning import read_views
 from nmca_lightning.datamodules import ArrayViews
 from nmca_lightning.metrics import ClusteringAccuracy
 from nmca_lightning.models import NMCA
-from nmca_lightning.training import fit_quietly
+from nmca_lightning.training.trainers import fit_quietly
 
 # Each file's labels. The peer takes no missing views, so only whole rows are used.
 SETS = {"MSRC": "Y", "Handwritten_fea": "Y", "NGs_Per0.5": "truelabel/1"}

@@ -13,8 +13,8 @@ from peers import DeepPeer
 
 from nmca_lightning import models
 from nmca_lightning.datamodules import Digits
-from nmca_lightning.linalg import component_correlations
-from nmca_lightning.training import fit_quietly
+from nmca_lightning.numerics.linalg import component_correlations
+from nmca_lightning.training.trainers import fit_quietly
 
 K, VIEWS = 10, ["fou", "kar"]
 

@@ -29,8 +29,8 @@ from accuracy import dist
 from jobs import EXTRAS, JOBS, STEPS, Case, K
 from torch import nn
 
-from nmca_lightning.linalg import component_correlations
 from nmca_lightning.models.catalog import MODELS
+from nmca_lightning.numerics.linalg import component_correlations
 
 FRESH = 1000
 # Rows, each view's width, and the sensors' noise.

@@ -12,7 +12,7 @@ from speed import GroupedConvolutions
 
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.models import DCCA, NMCA
-from nmca_lightning.training import fit_quietly
+from nmca_lightning.training.trainers import fit_quietly
 
 # Channels a view, K, the batch, and the MLPs' hidden layers.
 SIZES = {"small": (64, 10, 128, [256] * 3), "large": (128, 10, 8192, [1024] * 3)}

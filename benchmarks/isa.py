@@ -17,11 +17,11 @@ from scipy.stats import gmean
 
 import nmca_lightning
 from nmca_lightning import ISA
+from nmca_lightning.datamodules.simulation import distort, draw_sources, mix_views
 from nmca_lightning.isa.amari import amari_index
 from nmca_lightning.isa.sources import draw_source_set
 from nmca_lightning.isa.trial import SOURCE_NAMES, theorem_trial
 from nmca_lightning.progress import Progress
-from nmca_lightning.simulation import distort, draw_sources, mix_views
 
 
 def accuracy(n_rows: int, seeds: range) -> None:

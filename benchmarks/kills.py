@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from nmca_lightning.checkpoints import KEY, read_checkpoint
 from nmca_lightning.cli.main import main
+from nmca_lightning.models.checkpoints import KEY, read_checkpoint
 
 DATA = "--data Synthetic --data.n_samples 300 --data.noise 0.05 --data.batch_size 64"
 MODELS = [

@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 
 from nmca_lightning.datamodules import NoisyMNIST
 from nmca_lightning.models.catalog import MODELS
-from nmca_lightning.training import fit_quietly
+from nmca_lightning.training.trainers import fit_quietly
 
 
 def write_mnist(table: np.ndarray, root: Path) -> None:

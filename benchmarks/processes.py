@@ -13,7 +13,7 @@ from lightning import Callback
 
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.models import NMCA
-from nmca_lightning.training import fit_quietly
+from nmca_lightning.training.trainers import fit_quietly
 
 ROWS, BATCH, WIDTH, K = 40_000, 8192, 128, 10
 

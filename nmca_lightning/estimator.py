@@ -10,19 +10,21 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from nmca_lightning.data.rows import Rows, paired_rows
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence.assessment import gather_evidence
 from nmca_lightning.evidence.fitter import Fitter
 from nmca_lightning.evidence.trial import run_trial
+from nmca_lightning.inspection.loadings import loadings
 from nmca_lightning.isa.estimator import ISA
-from nmca_lightning.loadings import loadings
 from nmca_lightning.metrics import ComponentCorrelation
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.models.catalog import model_class
 from nmca_lightning.prediction import ViewPredictor
 from nmca_lightning.progress import Progress
-from nmca_lightning.rows import Rows, paired_rows
-from nmca_lightning.views import PairedViews, ViewSet, align_views, pair_views
+from nmca_lightning.views import pair_views
+from nmca_lightning.views.gather import PairedViews, align_views
 
 Views = Sequence[Any] | ViewSet
 

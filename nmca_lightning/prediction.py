@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from sklearn.utils.extmath import randomized_svd
 
-from nmca_lightning.columns import Scale, known_mean
+from nmca_lightning.data.order import looks_serial
+from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
-from nmca_lightning.evidence.order import looks_serial
-from nmca_lightning.loadings import bounded, flat_arrays, linearized_arrays
+from nmca_lightning.inspection.loadings import bounded, flat_arrays, linearized_arrays
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.notices import some
-from nmca_lightning.rows import Rows
+from nmca_lightning.numerics.columns import Scale, known_mean
 
 _MAX_AXES = 64
 # In units of the features' mean variance; the last predicts the mean.

@@ -1,7 +1,9 @@
+import io
 import os
 import shlex
 import sys
 from pathlib import Path
+from threading import Event
 
 import pytest
 import torch
@@ -49,3 +51,32 @@ def nmca(monkeypatch, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+class Screen(io.StringIO):
+    """Takes the place of stderr, and lets a test wait for what is shown."""
+
+    def __init__(self, terminal):
+        super().__init__()
+        self.isatty, self.wanted, self.seen = lambda: terminal, "", Event()
+
+    def write(self, text):
+        count = super().write(text)
+        if self.wanted and self.wanted in text:
+            self.seen.set()
+        return count
+
+    def wait_for(self, text):
+        self.wanted = text
+        assert self.seen.wait(60), self.getvalue()
+
+
+@pytest.fixture
+def screen(monkeypatch):
+    def replace_stderr(terminal=False):
+        for name in ("_DELAY", "_TERMINAL_PERIOD", "_LOG_PERIOD"):
+            monkeypatch.setattr(progress, name, 0.01)
+        monkeypatch.setattr(sys, "stderr", Screen(terminal))
+        return sys.stderr
+
+    return replace_stderr

@@ -165,7 +165,7 @@ def test_links_and_anchors_resolve(page):
 @each_page
 def test_the_scripts_and_modules_that_are_named_exist(page):
     text = page.read_text("utf-8")
-    for path in re.findall(r"\b(?:benchmarks|tests)/\w+\.py", text):
+    for path in re.findall(r"\b(?:benchmarks|tests)/[\w/]+\.py", text):
         assert (ROOT / path).exists()
     for name in re.findall(r"`(nmca_lightning(?:\.\w+)+)", prose(page)):
         resolve_name(name)

@@ -16,9 +16,9 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from nmca_lightning import ISA, SharedComponents, load, read_views
+from nmca_lightning.data.streams import Stream
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.catalog import MODELS
-from nmca_lightning.streams import Stream
 from nmca_lightning.views import pair_views
 
 TRAINED = ("nmca", "dcca", "dccae", "dgcca")

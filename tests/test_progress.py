@@ -1,7 +1,3 @@
-import io
-import sys
-from threading import Event
-
 import pytest
 from lightning import Callback
 
@@ -10,35 +6,6 @@ from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.progress import Progress
 
 FIT = "fit --model DCCA --model.hidden [4] --data Synthetic --data.n_samples 50"
-
-
-class Screen(io.StringIO):
-    """Takes the place of stderr, and lets a test wait for what is shown."""
-
-    def __init__(self, terminal):
-        super().__init__()
-        self.isatty, self.wanted, self.seen = lambda: terminal, "", Event()
-
-    def write(self, text):
-        count = super().write(text)
-        if self.wanted and self.wanted in text:
-            self.seen.set()
-        return count
-
-    def wait_for(self, text):
-        self.wanted = text
-        assert self.seen.wait(60), self.getvalue()
-
-
-@pytest.fixture
-def screen(monkeypatch):
-    def replace_stderr(terminal=False):
-        for name in ("_DELAY", "_TERMINAL_PERIOD", "_LOG_PERIOD"):
-            monkeypatch.setattr(progress, name, 0.01)
-        monkeypatch.setattr(sys, "stderr", Screen(terminal))
-        return sys.stderr
-
-    return replace_stderr
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -1,43 +1,17 @@
 """A model's pictures, and the callback that sends them to TensorBoard."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
-from matplotlib.figure import Figure
 
-from nmca_lightning import plots
+from nmca_lightning.data.rows import rows_of
 from nmca_lightning.encoders.registry import evaluating
-from nmca_lightning.loadings import Model, loadings
-from nmca_lightning.rows import Rows, rows_of
+from nmca_lightning.inspection.figures import model_figures
+from nmca_lightning.plots.layout import quiet_fonts
 
 _MOST_VALUES = 2**19
-
-
-@torch.no_grad()
-def model_figures(
-    model: Model,
-    rows: Rows,
-    groups: Sequence[Sequence[int]] | None = None,
-    most: int | None = None,
-) -> dict[str, Figure]:
-    """The first ``most`` ``components`` of ``rows`` and, where they apply, their ``loadings`` and
-    the ``curves``."""
-    views, data = rows.take().views, rows.data
-    labels = None if data.labels is None else data.labels[rows.index]
-    shared = model.shared(views)[:, :most].cpu().numpy()
-    figures = {"components": plots.plot_components(shared, labels, groups)}
-    if all(view.ndim == 2 for view in views):
-        tables = [table.iloc[:, :most] for table in loadings(model, rows)]
-        figures["loadings"] = plots.plot_loadings(tables, data.names)
-        if model.linearizes:
-            linearized = [view.cpu().numpy() for view in model.linearize(views)]
-            raw = [view.double().numpy() for view in views]
-            figures["curves"] = plots.plot_curves(raw, linearized, data.names, data.channels)
-    return figures
 
 
 class Figures(Callback):
@@ -73,6 +47,6 @@ class Figures(Callback):
             figures = model_figures(model, sample, most=self.n_components)
         for board in boards:
             for name, figure in figures.items():
-                with plots.quiet_fonts():
+                with quiet_fonts():
                     board.experiment.add_figure(name, figure, trainer.global_step, close=False)
         self._drawn_at = time.monotonic()

@@ -6,8 +6,8 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from nmca_lightning.data.rows import Rows, rows_of
 from nmca_lightning.errors import CollapseError, InputError
-from nmca_lightning.rows import Rows, rows_of
 
 # Directions this much weaker than the embedding as a whole are float32 rounding.
 _COLLAPSE = 1e-6

@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from nmca_lightning.data.rows import rows_of
 from nmca_lightning.outputs import TableWriter
-from nmca_lightning.rows import rows_of
 
 
 class ComponentWriter(Callback):

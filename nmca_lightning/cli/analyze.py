@@ -20,7 +20,7 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.estimator import SharedComponents
 from nmca_lightning.isa.estimator import ISA
 from nmca_lightning.models.catalog import model_class
-from nmca_lightning.outputs import check_free
+from nmca_lightning.outputs.atomic import check_free
 from nmca_lightning.progress import Progress
 from nmca_lightning.readers.meeg import is_recording
 from nmca_lightning.readers.source import Source

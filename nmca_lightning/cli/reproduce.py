@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from nmca_lightning.errors import InputError
-from nmca_lightning.outputs import drafting
+from nmca_lightning.outputs.atomic import atomic_write
 from nmca_lightning.reproduce.plan import Plan
 from nmca_lightning.reproduce.render import composite_curves, markdown
 from nmca_lightning.reproduce.runner import run_plan
@@ -76,6 +76,6 @@ def run() -> None:
     print(markdown(plan, store))
     if args.table == "figure5":
         name = f"figure5-{plan.steps}-steps.png" if plan.steps else "figure5.png"
-        with drafting(args.out, [name], overwrite=True) as drafts:
+        with atomic_write(args.out, [name], overwrite=True) as drafts:
             composite_curves(plan, store).savefig(drafts / name, dpi=90)
         print(f"Wrote {args.out / name}", file=sys.stderr)

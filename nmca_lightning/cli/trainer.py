@@ -21,17 +21,17 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from nmca_lightning.callbacks import ComponentWriter, StatusLine
 from nmca_lightning.callbacks.status import status_line
-from nmca_lightning.checkpoints import KEY, read_checkpoint
 from nmca_lightning.datamodules import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import MultiviewModel
 from nmca_lightning.models.catalog import MODELS, saved_class
+from nmca_lightning.models.checkpoints import KEY, read_checkpoint
 from nmca_lightning.models.trainer_checks import check_trainer
 from nmca_lightning.notices import notify
 from nmca_lightning.outputs import TableWriter
 from nmca_lightning.progress import Progress
-from nmca_lightning.quiet import quiet_lightning
-from nmca_lightning.training import PATIENCE, SelfStopping
+from nmca_lightning.training.quiet import quiet_lightning
+from nmca_lightning.training.trainers import PATIENCE, SelfStopping
 
 
 def _defaults(kind: type) -> dict[str, Any]:

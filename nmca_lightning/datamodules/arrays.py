@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
-from nmca_lightning.views import ViewSet, pair_views
+from nmca_lightning.views import pair_views
 
 
 class ArrayViews(MultiviewDataModule):

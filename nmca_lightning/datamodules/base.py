@@ -7,11 +7,11 @@ from typing import Any, cast
 import numpy as np
 from lightning import LightningDataModule
 
+from nmca_lightning.data.rows import Rows, paired_rows
+from nmca_lightning.data.splits import Split
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.batches import OrderedBatches, TrainingBatches
 from nmca_lightning.errors import InputError
-from nmca_lightning.rows import Rows, paired_rows
-from nmca_lightning.splits import Split
-from nmca_lightning.views import ViewSet
 
 
 class MultiviewDataModule(LightningDataModule, ABC):

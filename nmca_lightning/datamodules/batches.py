@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from nmca_lightning.distributed import own_span
-from nmca_lightning.rows import Batch, Rows
+from nmca_lightning.data.distributed import own_span
+from nmca_lightning.data.rows import Batch, Rows
 
 # Lightning validates and saves after each epoch, which would swamp an epoch of a few batches.
 MIN_EPOCH_BATCHES = 100

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
-from nmca_lightning.views import ViewSet, pair_views
+from nmca_lightning.views import pair_views
 
 _WIDTHS = {"fou": 76, "kar": 64, "zer": 47, "fac": 216, "pix": 240, "mor": 6}
 _BUNDLED = ("fou", "kar", "zer")
@@ -48,7 +49,9 @@ class Digits(MultiviewDataModule):
 
     def _read(self, name: str) -> np.ndarray:
         if self.root is None:
-            with (files("nmca_lightning") / "data" / "digits.npz").open("rb") as file:
+            with (files("nmca_lightning.datamodules") / "bundled" / "digits.npz").open(
+                "rb"
+            ) as file:
                 return np.load(file)[name]
         path = Path(self.root) / f"mfeat-{name}"
         try:

@@ -3,9 +3,9 @@
 from functools import partial
 from pathlib import Path
 
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.readers import read_views
-from nmca_lightning.views import ViewSet
 
 
 class FileViews(MultiviewDataModule):

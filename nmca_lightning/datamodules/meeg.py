@@ -5,9 +5,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.readers.meeg import RecordingViews, read_recordings
-from nmca_lightning.views import ViewSet
 
 
 class MNEViews(MultiviewDataModule):

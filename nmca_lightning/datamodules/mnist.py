@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nmca_lightning.data.splits import Split, random_split
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
-from nmca_lightning.splits import Split, random_split
-from nmca_lightning.views import ViewSet, pair_views
+from nmca_lightning.views import pair_views
 
 
 def _read_mnist(root: Path, train: bool, download: bool) -> tuple[Tensor, Tensor]:

@@ -4,11 +4,18 @@ from typing import Any, get_args
 
 import numpy as np
 
+from nmca_lightning.data.splits import Split
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
+from nmca_lightning.datamodules.simulation import (
+    Distortion,
+    Sources,
+    distort,
+    draw_sources,
+    mix_views,
+)
 from nmca_lightning.errors import InputError
-from nmca_lightning.simulation import Distortion, Sources, distort, draw_sources, mix_views
-from nmca_lightning.splits import Split
-from nmca_lightning.views import ViewSet, pair_views
+from nmca_lightning.views import pair_views
 
 
 class Synthetic(MultiviewDataModule):

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence.candidates import Candidates, consensus, pool
+from nmca_lightning.evidence.diagnostics import mark_components
 from nmca_lightning.evidence.fitter import Fitter
-from nmca_lightning.evidence.marks import mark_components
 from nmca_lightning.evidence.plan import MANY_ROWS
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL, Evidence
 from nmca_lightning.evidence.significance import correlations, run_tests
@@ -13,7 +14,6 @@ from nmca_lightning.evidence.trial import Trial
 from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel
 from nmca_lightning.models.classical import CCA
 from nmca_lightning.models.spline_nmca import SplineNMCA
-from nmca_lightning.rows import Rows
 
 # Values in a row beyond which the linear baseline would need gigabytes, as for large images.
 _WIDEST_BASELINE = 100_000

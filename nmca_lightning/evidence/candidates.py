@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import CollapseError
-from nmca_lightning.linalg import RANK_CUTOFF
 from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel
 from nmca_lightning.models.classical import PCA
-from nmca_lightning.rows import Rows
+from nmca_lightning.numerics.linalg import RANK_CUTOFF
 from nmca_lightning.solvers.linear import Directions, fit_linear
 
 

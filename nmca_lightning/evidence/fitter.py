@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from lightning.pytorch.callbacks import Checkpoint, DeviceStatsMonitor, LearningRateMonitor
 
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.splits import Split
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.models.base import MultiviewModel
-from nmca_lightning.rows import Rows
-from nmca_lightning.splits import Split
-from nmca_lightning.training import fit_quietly
-from nmca_lightning.views import ViewSet
+from nmca_lightning.training.trainers import fit_quietly
 
 _VALIDATION_FRACTION = 0.15
 _WRITERS = (Checkpoint, DeviceStatsMonitor, LearningRateMonitor)

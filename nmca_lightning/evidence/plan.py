@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nmca_lightning.rows import Rows
-from nmca_lightning.splits import codes
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.splits import codes
 
 # Up to this many rows, the final model is fitted to all of them.
 MANY_ROWS = 20_000

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nmca_lightning.data.rows import Rows
 from nmca_lightning.evidence.candidates import Candidates, can_extend, pool
 from nmca_lightning.evidence.fitter import Fitter
 from nmca_lightning.evidence.plan import Plan, plan_folds
@@ -12,7 +13,6 @@ from nmca_lightning.evidence.significance import run_tests
 from nmca_lightning.models.base import MIN_ROWS, MultiviewModel
 from nmca_lightning.models.classical import CCA
 from nmca_lightning.models.spline_nmca import SplineNMCA
-from nmca_lightning.rows import Rows
 
 _LOOK_AHEAD = 4
 # Up to this many channels in all, a spline fit is cheap enough to repeat.

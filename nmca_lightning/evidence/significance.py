@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import t as student
 
-from nmca_lightning.evidence.order import autocorrelations
+from nmca_lightning.data.order import autocorrelations
+from nmca_lightning.data.splits import means_by, sums_by
 from nmca_lightning.evidence.plan import Plan
 from nmca_lightning.evidence.result import LEVEL
-from nmca_lightning.splits import means_by, sums_by
 
 _FEWEST_BLOCKS, _ROWS_ALONE = 10, 50
 _NEARLY_ONE = 1 - 1e-15

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from nmca_lightning.data.order import looks_serial
+from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence.candidates import Candidates
 from nmca_lightning.evidence.fitter import Fitter
-from nmca_lightning.evidence.order import looks_serial
 from nmca_lightning.evidence.plan import MANY_ROWS, Plan, plan_folds
 from nmca_lightning.evidence.selection import count_shared, propose
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.notices import notify
 from nmca_lightning.progress import Progress
-from nmca_lightning.rows import Rows
 
 # Cross-validation is for fits within these sizes: rows times rank, and rows times channels.
 _CHEAP_SOLVE, _CHEAP_DATA = 60_000, 1_000_000

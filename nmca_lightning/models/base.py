@@ -11,29 +11,27 @@ import torch
 from lightning import Callback, LightningModule
 from torch import Tensor, nn
 
-from nmca_lightning import checkpoints
 from nmca_lightning.callbacks.figures import Figures
-from nmca_lightning.distributed import gather_rows
+from nmca_lightning.data.distributed import gather_rows
+from nmca_lightning.data.rows import Batch, Rows, rows_of
+from nmca_lightning.data.viewset import ViewSet, default_names
 from nmca_lightning.errors import InputError
-from nmca_lightning.fitted import Affine, ChannelCurves, Standardizer
-from nmca_lightning.models.fusion import Fusion
+from nmca_lightning.models import checkpoints
 from nmca_lightning.models.record import Record, check_shapes
 from nmca_lightning.models.scoring import Scores
 from nmca_lightning.models.trainer_checks import check_trainer
-from nmca_lightning.moments import blank_missing
+from nmca_lightning.networks.fitted import Affine
+from nmca_lightning.networks.fusion import Fusion
+from nmca_lightning.networks.preparation import ChannelCurves, Standardizer
+from nmca_lightning.numerics.moments import blank_missing
 from nmca_lightning.progress import Progress
-from nmca_lightning.quiet import drop_lightnings_noise
-from nmca_lightning.rows import Batch, Rows, rows_of
 from nmca_lightning.solvers.linear import Directions
-from nmca_lightning.views import ViewSet, default_names
 
 ViewShapes = Sequence[int | Sequence[int]]
 
 MIN_ROWS = 10
 # Rows on which signs and reliabilities are settled.
 CALIBRATION_ROWS = 2000
-
-drop_lightnings_noise()
 
 
 class MultiviewModel(LightningModule):

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from nmca_lightning.checkpoints import KEY, read_checkpoint
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel
+from nmca_lightning.models.checkpoints import KEY, read_checkpoint
 from nmca_lightning.models.classical import CCA, KCCA, PCA
 from nmca_lightning.models.deep_cca import DCCA, DCCAE, DGCCA
 from nmca_lightning.models.nmca import NMCA

@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
-from nmca_lightning.fitted import Affine, KernelFeatures, fit_standardizers
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
-from nmca_lightning.moments import blank_missing, present
+from nmca_lightning.networks.fitted import Affine, KernelFeatures
+from nmca_lightning.networks.preparation import fit_standardizers
+from nmca_lightning.numerics.moments import blank_missing, present
 from nmca_lightning.progress import Progress
-from nmca_lightning.rows import Rows
 from nmca_lightning.solvers.linear import (
     Directions,
     LinearFit,

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from nmca_lightning.data.rows import Batch, Rows
 from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel, ViewShapes
 from nmca_lightning.progress import Progress
-from nmca_lightning.rows import Batch, Rows
 from nmca_lightning.solvers.linear import Directions
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nmca_lightning.data.rows import Batch
 from nmca_lightning.errors import InputError
-from nmca_lightning.losses import cca_loss, gcca_loss
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.gradient import Encoded, GradientModel
-from nmca_lightning.models.towers import Tower
-from nmca_lightning.rows import Batch
+from nmca_lightning.models.losses import cca_loss, gcca_loss
+from nmca_lightning.networks.towers import Tower
 
 
 def _embeddings(views: list[Encoded]) -> list[Tensor]:

@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.checkpoints import KEY
-from nmca_lightning.distributed import own_span, rank, world_size
+from nmca_lightning.data.distributed import own_span, rank, world_size
+from nmca_lightning.data.rows import Batch, Rows, rows_of
 from nmca_lightning.encoders import MLP
 from nmca_lightning.encoders.channelwise import apply_each
 from nmca_lightning.errors import CollapseError, InputError
-from nmca_lightning.fitted import fit_standardizers
-from nmca_lightning.linalg import component_correlations
 from nmca_lightning.models.base import CALIBRATION_ROWS, ViewShapes
-from nmca_lightning.models.networks import NetworkModel
+from nmca_lightning.models.checkpoints import KEY
+from nmca_lightning.models.network_model import NetworkModel
 from nmca_lightning.models.recipes import PLAIN, regularised, scarcity
 from nmca_lightning.models.snapshots import Average, Best
-from nmca_lightning.models.towers import InputNoise
-from nmca_lightning.moments import ViewMoments, blank_missing, present
+from nmca_lightning.networks.preparation import fit_standardizers
+from nmca_lightning.networks.towers import InputNoise
+from nmca_lightning.numerics.linalg import component_correlations
+from nmca_lightning.numerics.moments import ViewMoments, blank_missing, present
 from nmca_lightning.progress import Progress
-from nmca_lightning.rows import Batch, Rows, rows_of
 from nmca_lightning.solvers.linear import Directions, RidgePath, fit_linear
 from nmca_lightning.solvers.robust import robust_residuals
 

@@ -8,16 +8,16 @@ from lightning import Callback
 from torch import Tensor, nn
 
 from nmca_lightning.callbacks.procrustes import ProcrustesUpdate, solve_procrustes
+from nmca_lightning.data.rows import Batch, Rows
 from nmca_lightning.encoders import MLP
-from nmca_lightning.fitted import ChannelCurves
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.classical import KCCA, LANDMARKS
 from nmca_lightning.models.gradient import Encoded, GradientModel
 from nmca_lightning.models.snapshots import Average
 from nmca_lightning.models.spline_nmca import fit_curves
-from nmca_lightning.models.towers import Tower
+from nmca_lightning.networks.preparation import ChannelCurves
+from nmca_lightning.networks.towers import Tower
 from nmca_lightning.progress import Progress
-from nmca_lightning.rows import Batch, Rows
 from nmca_lightning.solvers.linear import Directions, pilot_rows
 
 # By how much a kernel must beat the splines' held-out correlation to show that channels mix.

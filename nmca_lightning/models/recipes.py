@@ -6,8 +6,8 @@ from math import inf
 from statistics import fmean
 from typing import Any, Self
 
+from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
-from nmca_lightning.rows import Rows
 
 _SCARCE_ROWS_PER_CHANNEL = 12
 

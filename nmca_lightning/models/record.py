@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import some
-from nmca_lightning.views import ViewSet
 
 
 @dataclass

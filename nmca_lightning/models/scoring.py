@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from nmca_lightning.distributed import gather_rows
+from nmca_lightning.data.distributed import gather_rows
+from nmca_lightning.data.rows import Batch
 from nmca_lightning.metrics import ClusteringAccuracy, ComponentCorrelation, SubspaceDistance
-from nmca_lightning.rows import Batch
 
 
 class Scores:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
-from nmca_lightning.fitted import ChannelCurves
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
-from nmca_lightning.moments import spans
+from nmca_lightning.networks.preparation import ChannelCurves
+from nmca_lightning.numerics.moments import spans
 from nmca_lightning.progress import Progress
-from nmca_lightning.rows import Rows
+from nmca_lightning.solvers.curves import SplineFit, fit_spline
 from nmca_lightning.solvers.linear import Directions
-from nmca_lightning.solvers.spline import SplineFit, fit_spline
 
 
 def fit_curves(

@@ -4,8 +4,8 @@ from lightning import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
-from nmca_lightning.checkpoints import VettedCheckpointIO
 from nmca_lightning.errors import InputError
+from nmca_lightning.models.checkpoints import VettedCheckpointIO
 
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
 

@@ -15,10 +15,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from nmca_lightning.data.streams import check_size
 from nmca_lightning.errors import InputError
 from nmca_lightning.readers.source import Options, Source
 from nmca_lightning.readers.stored import StoredBytes, stream_dataset
-from nmca_lightning.streams import check_size
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 

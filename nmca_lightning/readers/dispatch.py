@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from nmca_lightning.cells import to_number
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.progress import Progress
@@ -18,9 +17,11 @@ from nmca_lightning.readers.orientation import orient
 from nmca_lightning.readers.sheets import read_parquet, read_workbook
 from nmca_lightning.readers.source import Options, Source, reading
 from nmca_lightning.readers.text import read_text
-from nmca_lightning.tables import find_shared_ids
-from nmca_lightning.view import View
-from nmca_lightning.views import PairedViews, pair_views
+from nmca_lightning.views import pair_views
+from nmca_lightning.views.cells import to_number
+from nmca_lightning.views.gather import PairedViews
+from nmca_lightning.views.tables import find_shared_ids
+from nmca_lightning.views.view import View
 
 _TABLE_READERS = {
     ".xlsx": read_workbook,

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nmca_lightning.cells import is_number, role_of, words
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.readers.arrays import Variables
 from nmca_lightning.readers.grid import find_columns
 from nmca_lightning.readers.source import Options, Source, reading
-from nmca_lightning.tables import Table, as_ids
-from nmca_lightning.view import View
+from nmca_lightning.views.cells import is_number, role_of, words
+from nmca_lightning.views.tables import Table, as_ids
+from nmca_lightning.views.view import View
 
 
 @dataclass(frozen=True)

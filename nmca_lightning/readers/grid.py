@@ -8,11 +8,11 @@ from itertools import pairwise
 
 import pandas as pd
 
-from nmca_lightning.cells import is_missing, is_number, role_of, to_number, words
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.readers.source import Options
-from nmca_lightning.tables import Table
+from nmca_lightning.views.cells import is_missing, is_number, role_of, to_number, words
+from nmca_lightning.views.tables import Table
 
 HEAD_ROWS = 64
 _SUMMARY = re.compile(r"(grand )?totals?|sum|mean|average")

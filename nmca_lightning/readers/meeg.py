@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from nmca_lightning.data.streams import check_size
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.progress import Progress
 from nmca_lightning.readers.source import Source, reading
 from nmca_lightning.readers.spm import is_spm, read_spm
-from nmca_lightning.streams import check_size
-from nmca_lightning.view import View
-from nmca_lightning.views import ViewSet, pair_views
+from nmca_lightning.views import pair_views
+from nmca_lightning.views.view import View
 
 RECORDING_SUFFIXES = (
     *(".fif", ".edf", ".bdf", ".gdf", ".vhdr", ".set", ".ds", ".cnt", ".mff", ".sqd", ".con"),

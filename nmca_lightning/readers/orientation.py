@@ -7,9 +7,9 @@ import numpy as np
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify
-from nmca_lightning.pairing import comparable, named_keys
 from nmca_lightning.readers.files import Found
-from nmca_lightning.view import View
+from nmca_lightning.views.pairing import comparable, named_keys
+from nmca_lightning.views.view import View
 
 
 def _overlap(ids: Sequence[np.ndarray | None]) -> bool:

@@ -4,12 +4,12 @@ import zipfile
 
 import pandas as pd
 
-from nmca_lightning.cells import MISSING_TEXT, decimal_mark, is_number
+from nmca_lightning.data.streams import check_size
 from nmca_lightning.errors import InputError
 from nmca_lightning.readers.grid import HEAD_ROWS, find_layout, make_table
 from nmca_lightning.readers.source import Options, Source, reading
-from nmca_lightning.streams import check_size
-from nmca_lightning.tables import Table
+from nmca_lightning.views.cells import MISSING_TEXT, decimal_mark, is_number
+from nmca_lightning.views.tables import Table
 
 _MAX_WORKBOOK_BYTES = 2**29
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from nmca_lightning.data.streams import check_size
 from nmca_lightning.errors import InputError
 from nmca_lightning.readers.source import reading
-from nmca_lightning.streams import check_size
 
 _TYPE_CODES = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4"}
 _CHANNEL_TYPES = {

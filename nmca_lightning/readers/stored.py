@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from nmca_lightning.data.streams import Stream, block_rows
 from nmca_lightning.readers.source import reading
-from nmca_lightning.streams import Stream, block_rows
 
 
 class Stored(Stream):

@@ -14,12 +14,12 @@ from typing import Any, TextIO
 
 import pandas as pd
 
-from nmca_lightning.cells import MISSING_TEXT, decimal_mark, is_number
+from nmca_lightning.data.streams import MAX_VALUES, check_size
 from nmca_lightning.errors import InputError
 from nmca_lightning.readers.grid import HEAD_ROWS, find_layout, make_table
 from nmca_lightning.readers.source import COMPRESSIONS, Options, Source, reading
-from nmca_lightning.streams import MAX_VALUES, check_size
-from nmca_lightning.tables import Table
+from nmca_lightning.views.cells import MISSING_TEXT, decimal_mark, is_number
+from nmca_lightning.views.tables import Table
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _MAX_BYTES, _MAX_LINE_CHARACTERS = 2**32, 2**26

@@ -10,15 +10,16 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from nmca_lightning import __version__
-from nmca_lightning.columns import column_correlations
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules import MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.estimator import SharedComponents
 from nmca_lightning.evidence import theory_conditions
-from nmca_lightning.plots import channel_label
+from nmca_lightning.numerics.columns import column_correlations
+from nmca_lightning.plots.layout import channel_label
 from nmca_lightning.report.verdict import verdict
-from nmca_lightning.rows import Rows
-from nmca_lightning.views import ViewSet, pair_views
+from nmca_lightning.views import pair_views
 
 _TOP_CHANNELS = 3
 _LIBRARIES = ("torch", "lightning", "numpy", "scipy", "scikit-learn")

@@ -3,8 +3,8 @@
 from matplotlib.figure import Figure
 
 from nmca_lightning import plots
-from nmca_lightning.callbacks.figures import model_figures
-from nmca_lightning.loadings import bounded
+from nmca_lightning.inspection.figures import model_figures
+from nmca_lightning.inspection.loadings import bounded
 from nmca_lightning.report.analysis import Analysis
 
 

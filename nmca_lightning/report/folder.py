@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from nmca_lightning.outputs import TableWriter, csv_header, csv_lines, drafting
-from nmca_lightning.plots import channel_label
+from nmca_lightning.outputs import TableWriter
+from nmca_lightning.outputs.atomic import atomic_write
+from nmca_lightning.outputs.tables import csv_header, csv_lines
+from nmca_lightning.plots.layout import channel_label
 from nmca_lightning.progress import Progress
 from nmca_lightning.report.analysis import Analysis
 from nmca_lightning.report.page import render_page
@@ -24,7 +26,7 @@ def _write_loadings(analysis: Analysis, path: Path) -> None:
 
 def write_results(analysis: Analysis, folder: str | Path, overwrite: bool = False) -> None:
     """Write ``FILES`` in ``folder``: all of them, or none."""
-    with drafting(Path(folder), FILES, overwrite) as draft, Progress("Writing the report"):
+    with atomic_write(Path(folder), FILES, overwrite) as draft, Progress("Writing the report"):
         page, table, loadings, summary, model = (draft / name for name in FILES)
         # A file's name may hold bytes that are not text.
         page.write_text(render_page(analysis), "utf-8", "replace")

@@ -9,7 +9,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from nmca_lightning.evidence import LEVEL
-from nmca_lightning.plots import MAX_COMPONENTS, quiet_fonts
+from nmca_lightning.plots.layout import MAX_COMPONENTS, quiet_fonts
 from nmca_lightning.progress import Progress
 from nmca_lightning.report.analysis import Analysis
 from nmca_lightning.report.figures import report_figures

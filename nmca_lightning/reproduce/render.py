@@ -6,7 +6,7 @@ from decimal import Decimal
 import numpy as np
 from matplotlib.figure import Figure
 
-from nmca_lightning.plots import panels
+from nmca_lightning.plots.layout import panels
 from nmca_lightning.reproduce.plan import Plan
 from nmca_lightning.reproduce.store import Store
 from nmca_lightning.reproduce.trials import Result

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from nmca_lightning.outputs import check_free, drafting
+from nmca_lightning.outputs.atomic import atomic_write, check_free
 from nmca_lightning.reproduce.trials import Result, Trial
 
 
@@ -48,5 +48,5 @@ class Store:
 
     def put(self, trial: Trial, result: Result) -> None:
         name = self.path(trial).name
-        with drafting(self.folder, [name], overwrite=True) as drafts:
+        with atomic_write(self.folder, [name], overwrite=True) as drafts:
             (drafts / name).write_text(json.dumps({"trial": asdict(trial), "result": result}))

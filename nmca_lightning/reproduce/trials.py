@@ -16,7 +16,7 @@ from nmca_lightning.isa.trial import theorem_trial
 from nmca_lightning.metrics import ClusteringAccuracy, SubspaceDistance
 from nmca_lightning.models import NMCA, MultiviewModel
 from nmca_lightning.models.catalog import model_class
-from nmca_lightning.training import fit_quietly
+from nmca_lightning.training.trainers import fit_quietly
 
 Result = dict[str, Any]
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nmca_lightning.linalg import whiten_views
-from nmca_lightning.moments import ViewMoments, spans
-from nmca_lightning.solvers.ramps import ChannelMoments
-from nmca_lightning.splines import Basis
+from nmca_lightning.numerics.linalg import whiten_views
+from nmca_lightning.numerics.moments import ViewMoments, spans
+from nmca_lightning.numerics.splines import Basis
+from nmca_lightning.solvers.ispline import ChannelMoments
 
 # Keeps repeated and constant channels solvable; it is also the least residual that can be seen.
 LEAST_RIDGE = 1e-11

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nmca_lightning.linalg import sort_rows
-from nmca_lightning.splines import Basis, Curves, evenly, interpolate
+from nmca_lightning.numerics.linalg import sort_rows
+from nmca_lightning.numerics.splines import Basis, Curves, evenly, interpolate
 
 # Knots are as dense for a unit change of log-slope as for this many deviations of height.
 _BEND = 0.5

@@ -11,12 +11,11 @@ import torch
 from scipy.sparse.linalg import ArpackError, eigsh
 from torch import Tensor
 
-from nmca_lightning.distributed import own_rows, own_span
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.splits import N_FOLDS
 from nmca_lightning.errors import CollapseError
-from nmca_lightning.linalg import component_correlations, principal_axes
-from nmca_lightning.moments import ViewMoments, may_have_gaps, spans
-from nmca_lightning.rows import Rows
-from nmca_lightning.splits import N_FOLDS
+from nmca_lightning.numerics.linalg import component_correlations, principal_axes
+from nmca_lightning.numerics.moments import ViewMoments, may_have_gaps, spans
 
 Features = Callable[[list[Tensor]], list[Tensor]]
 
@@ -203,11 +202,11 @@ class _Reduction:
         """From a pass over all the rows."""
         moments = ViewMoments([view.shape[1] for view in self.sample])
         if self.pilot is self.rows:
-            moments.add([view[own_span(self.rows.count)] for view in self.sample])
+            moments.add(self.sample)
         else:
-            for block in own_rows(self.rows):
+            for block in self.rows:
                 moments.add(self._reduce(self.features(block.views)))
-        return RidgePath(moments.sync(), n_components, self.rows.data.names)
+        return RidgePath(moments, n_components, self.rows.data.names)
 
     def restore(self, weights: Sequence[Tensor]) -> list[Tensor]:
         return [

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nmca_lightning.splines import Curves
+from nmca_lightning.numerics.splines import Curves
 
 _ROUNDS = 15
 _TAIL_DEGREES = 4

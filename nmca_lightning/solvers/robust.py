@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nmca_lightning.linalg import cholesky_whitener, sort_rows
+from nmca_lightning.numerics.linalg import cholesky_whitener, sort_rows
 
 _SUSPECT_DEVIATIONS = 6
 _RUNS = 8

@@ -1,0 +1,36 @@
+"""Each topic is a module whose ``COMMANDS`` are functions. Their arguments become options."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+
+TOPICS = {
+    "accuracy": "error against known sources, and held-out correlation on real data",
+    "evidence": "false findings, power and the choice of K",
+    "isa": "Independent Subspace Analysis",
+    "speed": "steps, fits and predictions beside their peers",
+    "reading": "reading and writing files",
+    "training": "trained models, several processes and resuming",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("--threads", type=int, default=1)
+    topics = parser.add_subparsers(dest="topic", required=True)
+    for name, summary in TOPICS.items():
+        topics.add_parser(name, help=summary, add_help=False)
+    given, rest = parser.parse_known_args()
+    # The numerical libraries read this as they load.
+    os.environ["OMP_NUM_THREADS"] = str(given.threads)
+    sys.stdout.reconfigure(line_buffering=True)
+
+    from jsonargparse import auto_cli
+
+    commands = import_module(f"benchmarks.{given.topic}").COMMANDS
+    auto_cli(commands, args=rest, prog=f"{parser.prog} {given.topic}")
+
+
+if __name__ == "__main__":
+    main()

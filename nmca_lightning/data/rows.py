@@ -1,0 +1,147 @@
+"""Chosen rows of a set of views, fetched as whole batches."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nmca_lightning.data.splits import Split, codes, fold_numbers, random_split
+from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning.errors import InputError
+from nmca_lightning.notices import notify
+
+# Blocks that stay in the processor's cache are handled twice as fast.
+_BLOCK_VALUES = 2**19
+_MAX_BLOCK_ROWS = 2**13
+
+
+class Batch(NamedTuple):
+    """What every step receives.
+
+    Attributes:
+        views: One (rows, *shape) tensor a view, in the data's own units.
+        rows: (rows,) positions within the part (training, validation, ...) they come from.
+        labels: (rows,) class numbers, where known.
+        sources: (rows, K) true shared components, where known.
+    """
+
+    views: list[Tensor]
+    rows: Tensor
+    labels: Tensor | None = None
+    sources: Tensor | None = None
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    """Wrap an array of any layout; float32 stays so and other kinds become float64."""
+    dtype = np.float32 if array.dtype in (np.float32, np.uint8) else np.float64
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+
+
+def _fetch(view: Any, rows: np.ndarray) -> np.ndarray:
+    # Twice as fast as indexing, but it would first copy all of an array in another layout.
+    in_order = isinstance(view, np.ndarray) and view.flags.c_contiguous
+    return view.take(rows, axis=0) if in_order else view[rows]
+
+
+class Rows:
+    """The rows ``index`` (rising) of ``data``. Iterating gives them all, in order, in blocks."""
+
+    def __init__(self, data: ViewSet, index: np.ndarray) -> None:
+        self.data = data
+        self.index = index
+        self.count = len(index)
+        self.row_values = sum(math.prod(view.shape[1:]) for view in data.views)
+        self.block_rows = min(_MAX_BLOCK_ROWS, max(64, _BLOCK_VALUES // self.row_values))
+
+    def __len__(self) -> int:
+        """The number of blocks, as Lightning expects of a loader; ``count`` is that of rows."""
+        return math.ceil(self.count / self.block_rows)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for start in range(0, self.count, self.block_rows):
+            yield self.take(np.arange(start, min(start + self.block_rows, self.count)))
+
+    @cached_property
+    def _classes(self) -> np.ndarray | None:
+        return None if self.data.labels is None else codes(self.data.labels[self.index])
+
+    @property
+    def _groups(self) -> np.ndarray | None:
+        return None if self.data.groups is None else self.data.groups[self.index]
+
+    def take(self, positions: np.ndarray | None = None) -> Batch:
+        """Fetch the rows at rising ``positions``, or all of them."""
+        if positions is None:
+            positions = np.arange(self.count)
+        rows, sources = self.index[positions], self.data.sources
+        return Batch(
+            views=[as_tensor(_fetch(view, rows)) for view in self.data.views],
+            rows=torch.from_numpy(positions),
+            labels=None if self._classes is None else torch.from_numpy(self._classes[positions]),
+            sources=None if sources is None else as_tensor(sources[rows]),
+        )
+
+    def collect(self, function: Callable[[list[Tensor]], Tensor], *shape: int) -> Tensor:
+        """(rows, *shape) what ``function`` makes of each block's views, in float64 on the CPU."""
+        whole = torch.empty(self.count, *shape, dtype=torch.float64)
+        for part, block in zip(whole.split(self.block_rows), self, strict=False):
+            part.copy_(function(block.views))
+        return whole
+
+    def sample(self, limit: int) -> "Rows":
+        """At most ``limit`` of these rows: always the same ones, in their order."""
+        if self.count <= limit:
+            return self
+        positions = np.random.default_rng(0).choice(self.count, limit, replace=False)
+        return Rows(self.data, self.index[np.sort(positions)])
+
+    def split(self, val_fraction: float, test_fraction: float, seed: int) -> Split:
+        """These rows in three random parts, with no group in two."""
+        parts = random_split(self.count, val_fraction, test_fraction, seed, self._groups)
+        train = self.index if len(parts.train) == self.count else self.index[parts.train]
+        return Split(train, self.index[parts.val], self.index[parts.test])
+
+    def folds(self) -> Tensor:
+        """(rows,) the cross-validation fold of each row."""
+        return torch.from_numpy(fold_numbers(self.count, self._groups))
+
+    def fingerprint(self) -> str:
+        """A digest of which rows these are and of a sample of their values."""
+        digest = hashlib.sha256(np.ascontiguousarray(self.index, np.int64).data)
+        for view in self.sample(64).take().views:
+            digest.update(view.float().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def paired_rows(data: ViewSet) -> Rows:
+    """The rows that have two views or more, and so can be fitted."""
+    if data.paired is None:
+        return Rows(data, np.arange(len(data)))
+    if not len(data.paired):
+        raise InputError(f"No row has two views, out of {', '.join(data.names)}")
+    notify(f"{len(data) - len(data.paired)} rows have one view; they serve only for prediction")
+    return Rows(data, data.paired)
+
+
+@runtime_checkable
+class RowSource(Protocol):
+    """What models and callbacks need of a DataModule besides its loaders."""
+
+    batch_size: int
+
+    def rows(self, part: str) -> Rows: ...
+
+
+def rows_of(datamodule: object, part: str) -> Rows:
+    """One part (``"train"``, ``"val"``, ``"test"`` or ``"all"``) of a Trainer's data."""
+    if not isinstance(datamodule, RowSource):
+        raise InputError(
+            "Fitting needs passes over all training rows, which a DataLoader does not offer. "
+            "Pass ArrayViews(views), or a subclass of MultiviewDataModule, to the Trainer"
+        )
+    return datamodule.rows(part)

@@ -1,0 +1,1 @@
+"""The plain torch modules that predict. Nothing here knows of Lightning."""

@@ -1,0 +1,74 @@
+"""Small dense linear algebra shared by solvers, losses and metrics."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nmca_lightning.numerics.moments import spans
+
+# Variances below this share of the largest are rounding error, such as an average reference leaves.
+RANK_CUTOFF = 1e-12
+
+
+def sort_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row of a matrix in rising order, and where its values came from."""
+    # NumPy's vectorised sort is several times as fast as torch's on a CPU.
+    order = torch.from_numpy(values.numpy().argsort()) if values.is_cpu else values.argsort()
+    return values.gather(1, order), order
+
+
+def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """Falling variances (rank,) and their axes (width, rank), without the null space."""
+    variances, axes = torch.linalg.eigh(covariance)
+    kept = variances > RANK_CUTOFF * variances[-1].clamp_min(0)
+    return variances[kept].flip(0), axes[:, kept].flip(1)
+
+
+def cholesky_whitener(covariance: Tensor) -> Tensor:
+    """Upper triangular W with W' C W = I. Its gradient is finite at repeated eigenvalues."""
+    factor = torch.linalg.cholesky_ex(covariance).L
+    identity = torch.eye(covariance.shape[-1], dtype=factor.dtype, device=factor.device)
+    return torch.linalg.solve_triangular(factor.mT, identity, upper=True)
+
+
+def whiten_views(covariance: Tensor, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The covariance of views side by side once each is white, and the matrix that does it."""
+    whitener = torch.block_diag(*[cholesky_whitener(covariance[s, s]) for s in spans(widths)])
+    return whitener.T @ covariance @ whitener, whitener
+
+
+def canonical_correlations(covariance: Tensor, width: int) -> Tensor:
+    """Falling correlations between the first ``width`` columns and the rest.
+
+    A direction that either side lacks has correlation 0.
+    """
+    deviations = covariance.diagonal().clamp_min(0).sqrt()
+    scale = torch.where(deviations > 0, 1 / deviations, 0)
+    covariance = covariance * scale * scale[:, None]
+    sides = [principal_axes(covariance[s, s]) for s in (slice(width), slice(width, None))]
+    first, second = (axes * variances.rsqrt() for variances, axes in sides)
+    found = torch.linalg.svdvals(first.T @ covariance[:width, width:] @ second).clamp_max(1)
+    return torch.nn.functional.pad(found, (0, min(width, len(covariance) - width) - len(found)))
+
+
+def mean_pairwise(products: Tensor) -> Tensor:
+    """(..., K) each component's correlation, averaged over pairs of views.
+
+    Args:
+        products: (..., K, views, views) covariances or sums of products.
+    """
+    n_views = products.shape[-1]
+    norms = products.diagonal(dim1=-2, dim2=-1).clamp_min(0).sqrt()
+    scale = norms[..., :, None] * norms[..., None, :]
+    correlations = torch.where(scale > 0, products / scale, 0)
+    return correlations.triu(1).sum(dim=(-2, -1)) / (n_views * (n_views - 1) / 2)
+
+
+def component_correlations(components: Tensor) -> Tensor:
+    """(K,) mean correlations of (views, rows, K) components, each pair on the rows it has."""
+    first, second = torch.triu_indices(len(components), len(components), 1)
+    pairs = torch.stack([components[first], components[second]]).double()
+    pairs = pairs + 0 * pairs.flip(0)  # Spreads each NaN to the pair's other member.
+    pairs = (pairs - pairs.nanmean(dim=2, keepdim=True)).nan_to_num()
+    return mean_pairwise(torch.einsum("aprk,bprk->pkab", pairs, pairs)).mean(dim=0)

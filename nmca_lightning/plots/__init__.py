@@ -1,0 +1,19 @@
+"""Arrays to figures, for TensorBoard, the report and your own scripts."""
+
+from nmca_lightning.plots.channels import plot_curves, plot_loadings, plot_topomaps
+from nmca_lightning.plots.components import (
+    plot_components,
+    plot_correlations,
+    plot_dependence,
+    plot_time_courses,
+)
+
+__all__ = [
+    "plot_components",
+    "plot_correlations",
+    "plot_curves",
+    "plot_dependence",
+    "plot_loadings",
+    "plot_time_courses",
+    "plot_topomaps",
+]

@@ -1,0 +1,46 @@
+"""What is hidden of Lightning's output."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lightning.pytorch.utilities import rank_zero_only
+
+_ABOUT_ITSELF = (
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    # Lightning sets DDP up on a side stream of the GPU.
+    "The AccumulateGrad node's stream does not match",
+)
+_STRAY_WARNINGS = (
+    *_ABOUT_ITSELF,
+    "GPU available but not used",
+    ".*It is recommended to use `self.log.*sync_dist=True",
+    "You're resuming from a checkpoint that ended before the epoch ended",
+    "Checkpoint directory .* exists and is not empty",
+    "Be aware that when using `ckpt_path`",
+    "The dirpath has changed from",
+    "Using `DistributedSampler` with the dataloaders",
+    "The `srun` command is available",
+    "Starting from v1.9.0, `tensorboardX`",
+)
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Drop Lightning's notes, its warnings about things that this package handles, and the notices
+    that further processes would repeat."""
+    least = {"lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
+    if getattr(rank_zero_only, "rank", 0):
+        least["nmca_lightning"] = logging.ERROR
+    levels = {name: logging.getLogger(name).level for name in least}
+    with warnings.catch_warnings():
+        for message in _STRAY_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        try:
+            for name, level in least.items():
+                logging.getLogger(name).setLevel(level)
+            yield
+        finally:
+            for name, level in levels.items():
+                logging.getLogger(name).setLevel(level)

@@ -1,0 +1,5 @@
+"""From arrays and data frames to a checked ``ViewSet``: ids, pairing and missing values."""
+
+from nmca_lightning.views.gather import pair_views
+
+__all__ = ["pair_views"]

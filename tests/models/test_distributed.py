@@ -1,0 +1,97 @@
+"""Several processes give the answer that one gives."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from fit_all import CASES, uneven_data
+from lightning import Trainer
+
+from nmca_lightning.errors import InputError
+from nmca_lightning.models import CCA, DCCA, NMCA
+from nmca_lightning.models.trainer_checks import check_trainer
+
+SCRIPT = str(Path(__file__).parents[1] / "fit_all.py")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+
+
+def run_together(folder, *commands):
+    processes = [subprocess.Popen(command, cwd=folder) for command in commands]
+    try:
+        assert [process.wait(400) for process in processes] == [0] * len(commands)
+    finally:
+        for process in processes:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def answers(tmp_path_factory):
+    """Of one process, of two that Lightning starts, and of two torchrun nodes."""
+    folder = tmp_path_factory.mktemp("answers")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        nodes = [
+            [*TORCHRUN, *meeting, "--nnodes=2", f"--node-rank={node}", SCRIPT, "nodes", "1", "2"]
+            for node in range(2)
+        ]
+        run_together(folder, *nodes)
+        run_together(folder, [sys.executable, SCRIPT, "one"], [sys.executable, SCRIPT, "two", "2"])
+    return {path.stem: torch.load(path) for path in folder.glob("*.pt")}
+
+
+def test_the_rows_do_not_divide_evenly():
+    data = uneven_data()
+    assert [data.rows(part).count % 2 for part in ("train", "val", "test", "all")] == [1] * 4
+    assert data.batch_size % 2
+
+
+@pytest.mark.parametrize("process", ["two-0", "two-1", "nodes-0", "nodes-1"])
+@pytest.mark.parametrize("name", CASES)
+def test_two_processes_match_one(answers, name, process):
+    for key, expected in answers["one-0"][name].items():
+        scale = float(expected.nan_to_num().abs().max())
+        found = answers[process][name][key]
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-6 * scale, equal_nan=True)
+
+
+def test_the_command_line_trains_and_predicts_with_two_processes(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    nmca = [sys.executable, "-m", "nmca_lightning"]
+    common = "--data Synthetic --data.n_samples 101 --data.n_held_out 25 --trainer.accelerator cpu"
+    two = f"{common} --trainer.devices 2 --trainer.strategy ddp"
+    predict = "predict --ckpt_path lightning_logs/version_0/checkpoints/best.ckpt"
+    run_together(".", [*nmca, *f"fit --model DCCA --model.hidden [8] --patience 1 {two}".split()])
+    assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
+    run_together(
+        ".",
+        [*nmca, *f"{predict} {two} --out two.csv --trainer.logger false".split()],
+        [*nmca, *f"{predict} {common} --out one.csv --trainer.logger false".split()],
+    )
+    assert len(pd.read_csv("two.csv")) == 151
+    pd.testing.assert_frame_equal(pd.read_csv("two.csv"), pd.read_csv("one.csv"), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        (NMCA, {"precision": "bf16-true"}, "rounds the data"),
+        (CCA, {"precision": "16-true"}, "rounds the data"),
+        (DCCA, {"accumulate_grad_batches": 2}, "not a sum over rows"),
+    ],
+)
+def test_a_setting_that_cannot_be_right_is_refused(kind, options, reason):
+    data = uneven_data()
+    with pytest.raises(InputError, match=reason):
+        Trainer(accelerator="cpu", logger=False, **options).fit(kind(data.view_shapes), data)
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
+def test_a_strategy_that_would_lose_part_of_the_fit_is_refused(strategy):
+    with pytest.raises(InputError, match="hand back only weights"):
+        check_trainer(Trainer(accelerator="cpu", devices=2, strategy=strategy, logger=False))

@@ -1,0 +1,158 @@
+"""The spline solver, on views whose components and distortions are known."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.interpolate import BSpline
+from scipy.linalg import subspace_angles
+from scipy.stats import pearsonr
+
+from nmca_lightning import SharedComponents
+from nmca_lightning.datamodules import Digits, Synthetic
+from nmca_lightning.datamodules.simulation import distort, draw_sources, mix_views
+from nmca_lightning.numerics.splines import Basis
+from nmca_lightning.solvers.ispline import channel_moments
+
+
+def dist(estimate, truth):
+    return np.sin(subspace_angles(estimate - estimate.mean(0), truth - truth.mean(0)).max())
+
+
+def simulate(seed, n_rows=1000, widths=(5, 5), distortion="paper"):
+    rng = np.random.default_rng(seed)
+    sources = draw_sources("parabola", n_rows, 2, rng)
+    mixtures = mix_views(sources, widths, rng)
+    return distort(mixtures, distortion, 1, 0, rng), sources, mixtures
+
+
+def halves(views, n_rows=1000):
+    return [view[:n_rows] for view in views], [view[n_rows:] for view in views]
+
+
+@pytest.fixture(scope="module")
+def solved():
+    views, sources, mixtures = simulate(11)
+    return SharedComponents(2).fit(views), views, sources, mixtures
+
+
+@given(seed=st.integers(0, 999), pieces=st.integers(1, 30), levels=st.sampled_from([3, 1000]))
+def test_the_ramps_moments_are_those_of_scipys_splines(seed, pieces, levels):
+    rng = np.random.default_rng(seed)
+    knots = rng.uniform(0.01, 1, pieces + 1).cumsum()
+    values = rng.choice(np.linspace(knots[0], knots[-1], levels), 200)
+    scores, weights = np.tanh(values - values.mean()), rng.uniform(size=200)
+    splines = BSpline.design_matrix(values, np.pad(knots, 3, "edge"), 3).toarray()
+    ramps = splines[:, ::-1].cumsum(axis=1)[:, -2::-1]
+    expected = np.cov(ramps.T, scores, aweights=weights, bias=True)
+    knots, *rows = (torch.from_numpy(array[None]) for array in (knots, values, scores))
+    found = channel_moments(Basis(knots), *rows, torch.from_numpy(weights))
+    np.testing.assert_allclose(found.covariance[0], expected[:-1, :-1], atol=1e-12)
+    np.testing.assert_allclose(found.with_scores[0], expected[-1, :-1], atol=1e-12)
+
+
+def test_ten_times_closer_than_the_paper_on_its_own_model():
+    distances = []
+    for seed in range(700, 705):
+        views, sources, _ = simulate(seed, 2000)
+        train, fresh = halves(views)
+        model = SharedComponents(2).fit(train)
+        distances.append(
+            [dist(model.shared(train), sources[:1000]), dist(model.shared(fresh), sources[1000:])]
+        )
+    assert (np.mean(distances, axis=0) < [0.0035, 0.005]).all(), distances
+
+
+def test_cubic_distortion():
+    data = Synthetic(distortion="cubic", sources="gaussian", n_held_out=0, seed=3).data
+    assert dist(SharedComponents(2).fit(data.views).shared(data.views), data.sources) < 0.01
+
+
+def test_three_unequal_views_with_other_distortions():
+    _, sources, (x, y, z) = simulate(5, 2000, (4, 6, 5))
+    train, fresh = halves([np.arcsinh(x), -np.exp(y / 4), z + 0.6 * np.sin(z)])
+    assert dist(SharedComponents(2).fit(train).shared(fresh), sources[1000:]) < 0.035
+
+
+def test_linearize_recovers_each_channels_mixture(solved):
+    model, views, _, mixtures = solved
+    straight = np.hstack(model.linearize(views))
+    assert np.abs(pearsonr(straight, np.hstack(mixtures)).statistic).min() > 0.999
+
+
+def test_curves_rise_strictly_far_beyond_the_data(solved):
+    model, views, *_ = solved
+    steps = np.linspace(-3, 4, 5000)[:, None]
+    for curves in model.linearize([v.min(0) + steps * np.ptp(v, axis=0) for v in views]):
+        assert np.isfinite(curves).all()
+        assert (np.diff(curves, axis=0) > 0).all()
+
+
+def test_one_view_is_enough_once_fitted(solved):
+    model, views, sources, _ = solved
+    assert dist(model.shared([None, views[1]]), sources) < 0.035
+
+
+@pytest.mark.parametrize(("n_rows", "width"), [(600, 5), (40, 90)])
+def test_linear_data_gets_the_linear_answer(n_rows, width):
+    rng = np.random.default_rng(0)
+    common = rng.normal(size=(n_rows, 2))
+    views = [
+        common @ rng.normal(size=(2, width)) + rng.normal(size=(n_rows, width)) for _ in range(2)
+    ]
+    spline, linear = (SharedComponents(2, name).fit(views) for name in ("spline", "cca"))
+    np.testing.assert_allclose(spline.transform(views), linear.transform(views), atol=1e-6)
+    np.testing.assert_allclose(pearsonr(spline.linearize(views)[0], views[0]).statistic, 1)
+
+
+@pytest.mark.parametrize("seed", [1, 6])
+def test_no_single_row_takes_a_component_over(seed):
+    rng = np.random.default_rng(seed)
+    common = rng.normal(size=(3200, 2)) * [2, 1]
+    views = [common @ rng.normal(size=(2, w)) + rng.normal(1, 0.5, (3200, w)) for w in (5, 6, 4)]
+    train, fresh = halves(views, 200)
+    spline, linear = (SharedComponents(2, m).fit(train).score(fresh) for m in ("spline", "cca"))
+    assert spline > linear - 0.01
+
+
+@pytest.mark.parametrize("damage", ["outliers", "constant", "duplicated", "gaps", "missing view"])
+def test_damage_does_not_spoil_the_other_rows(damage):
+    (x, y), sources, _ = simulate(14)
+    # A sensor drops out in a burst; outliers are scattered.
+    order = np.arange(1000) if damage == "gaps" else np.random.default_rng(0).permutation(1000)
+    damaged, rest = np.split(order, [50])
+    if damage == "outliers":
+        x[damaged[:10], np.arange(10) % 5] += 50 * x.std()
+    elif damage == "gaps":
+        x[damaged, np.arange(50) % 5] = np.nan
+    elif damage == "missing view":
+        y[damaged] = np.nan
+    else:
+        x = np.column_stack([x, x[:, 0] if damage == "duplicated" else np.full(len(x), 0.1)])
+    shared = SharedComponents(2).fit([x, y]).shared([x, y])
+    assert np.isfinite(shared).all()
+    assert dist(shared[rest], sources[rest]) < 0.01
+
+
+def test_real_digits_do_no_worse_than_linear_cca():
+    order = np.random.default_rng(0).permutation(2000)
+    train, fresh = halves([view[order] for view in Digits().data.views[:2]], 1500)
+    spline, linear = (SharedComponents(5, m).fit(train).score(fresh) for m in ("spline", "cca"))
+    assert spline > linear - 0.01 > 0.75
+
+
+@pytest.mark.parametrize(
+    ("seed", "options"),
+    [
+        (3015, {"n_samples": 500}),
+        (3086, {"n_samples": 500}),
+        (5025, {"n_samples": 10_000}),
+    ],
+    ids=["local minimum", "spike", "nearly singular mixture"],
+)
+def test_a_stuck_fit_finds_its_way_out(seed, options):
+    data = Synthetic(seed=seed, n_held_out=500, **options)
+    *views, sources = (part[: data.n_samples] for part in (*data.data.views, data.data.sources))
+    found = SharedComponents(data.n_components, assess=False).fit(views).shared(views)
+    assert dist(found, sources) < 0.1
