@@ -46,6 +46,12 @@ def block_rows(values: np.ndarray | Stream) -> int:
     return max(1, _BLOCK_BYTES // (math.prod(values.shape[1:]) * values.dtype.itemsize))
 
 
+def sample_rows(values: np.ndarray | Stream, limit: int) -> np.ndarray:
+    """At most ``limit`` evenly spread row numbers, and fewer of very wide rows."""
+    count = min(limit, max(block_rows(values), 64))
+    return np.arange(0, len(values), -(-len(values) // count))
+
+
 def blocks(values: np.ndarray | Stream) -> Iterator[tuple[int, np.ndarray]]:
     """Each run of rows that fills a few megabytes, after the number of its first row."""
     step = block_rows(values)
@@ -62,12 +68,17 @@ class Edited(Stream):
 
     Args:
         places: (rows,) the row of ``source`` that each row shows, or -1 for a row of NaN.
+        blank: Channels whose values become 0.
     """
 
     def __init__(
-        self, source: np.ndarray | Stream, places: np.ndarray, codes: Sequence[float] = ()
+        self,
+        source: np.ndarray | Stream,
+        places: np.ndarray,
+        codes: Sequence[float] = (),
+        blank: Sequence[int] = (),
     ) -> None:
-        self.source, self.places = source, places
+        self.source, self.places, self.blank = source, places, list(blank)
         self.shape = (len(places), *source.shape[1:])
         has_gaps = len(codes) or (places < 0).any()
         self.dtype = np.result_type(source.dtype, np.float32) if has_gaps else source.dtype
@@ -85,13 +96,20 @@ class Edited(Stream):
             values[absent] = np.nan
         for code in self.codes:
             values[values == code] = np.nan
+        if self.blank:
+            values[:, self.blank] = np.abs(values[:, self.blank] * False)
         return values
 
 
-def edit(values: np.ndarray | Stream, places: np.ndarray, codes: Sequence[float] = ()) -> Any:
+def edit(
+    values: np.ndarray | Stream,
+    places: np.ndarray,
+    codes: Sequence[float] = (),
+    blank: Sequence[int] = (),
+) -> Any:
     """``Edited``, carried out at once unless the view is a stream."""
     # A join leaves the first view's rows where they are.
-    if not len(codes) and np.array_equal(places, np.arange(len(values))):
+    if not len(codes) and not blank and np.array_equal(places, np.arange(len(values))):
         return values
-    edited = Edited(values, places, codes)
+    edited = Edited(values, places, codes, blank)
     return edited if isinstance(values, Stream) else edited[np.arange(len(edited))]

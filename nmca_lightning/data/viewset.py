@@ -20,6 +20,8 @@ class ViewSet:
         groups: (rows,) rows of one group stay on one side of every split.
         sources: (rows, K) the true shared components. They too only score results.
         paired: Rising numbers of the rows that have two views or more; None if all do.
+        caveats: Sentences on how the data was read, which a verdict on it must repeat.
+        objection: Why the views may be looked at but not fitted, if that is so.
     """
 
     views: list[Any]
@@ -30,6 +32,8 @@ class ViewSet:
     groups: np.ndarray | None = None
     sources: np.ndarray | None = None
     paired: np.ndarray | None = None
+    caveats: tuple[str, ...] = ()
+    objection: str | None = None
 
     def __len__(self) -> int:
         return len(self.row_ids)

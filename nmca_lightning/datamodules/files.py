@@ -6,6 +6,7 @@ from pathlib import Path
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.readers import read_views
+from nmca_lightning.views import pair_views
 
 
 class FileViews(MultiviewDataModule):
@@ -18,6 +19,7 @@ class FileViews(MultiviewDataModule):
         labels: Classes, in the same form. They only score and colour results.
         groups: The trial or subject of each row, in the same form. No group is split.
         missing: Numbers or text that mark a gap, besides empty cells and the usual spellings.
+            [] says that no number does, even if it looks like a code.
         id_column: The columns or variable that identify rows; found unaided by default.
         by_position: Pair rows in the order of the files, whatever their ids.
         samples_in: auto, rows or columns; a list gives each view its own.
@@ -62,4 +64,4 @@ class FileViews(MultiviewDataModule):
         )
 
     def load(self) -> ViewSet:
-        return self._read(min_views=1).data
+        return pair_views(self._read(min_views=1), min_views=1)

@@ -1,5 +1,6 @@
 """Tables of results, written block by block as CSV, NumPy or HDF5."""
 
+import io
 import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from nmca_lightning.errors import InputError
-from nmca_lightning.outputs.atomic import atomic_write, check_free
+from nmca_lightning.outputs.atomic import atomic_write, check_free, writing
 from nmca_lightning.progress import Progress
 
 _BLOCK_ROWS = 2**15
@@ -62,11 +63,55 @@ class _Csv:
         self.file.write(csv_lines([ids, *(column for _, block in blocks for column in block.T)]))
 
 
+class _DeferredErrors(io.FileIO):
+    """A file that reports a failed write only when asked, as HDF5 crashes after seeing one.
+
+    HDF5 also reads back what it wrote, so from the failure on, writes are kept in memory.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self.failure: OSError | None = None
+        self.unwritten: list[tuple[int, bytes]] = []
+
+    def write(self, data: Any) -> int:
+        start, whole = self.tell(), memoryview(data).cast("B")
+        try:
+            while not self.failure and (done := self.tell() - start) < len(whole):
+                super().write(whole[done:])
+        except OSError as error:
+            self.failure = error
+        if self.failure:
+            self.unwritten.append((start, bytes(whole)))
+        return len(whole)
+
+    def readinto(self, buffer: Any) -> int:
+        start, target = self.tell(), memoryview(buffer).cast("B")
+        target[:] = self.read(len(target)).ljust(len(target), b"\0")
+        for place, data in self.unwritten:
+            part = data[max(0, start - place) : max(0, start + len(target) - place)]
+            target[max(0, place - start) :][: len(part)] = part
+        return len(target)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = error
+            return 0
+
+    def check(self, *_: Any) -> None:
+        if self.failure:
+            raise self.failure
+
+
 class _Hdf5:
     def __init__(self, path: Path, n_rows: int, stack: ExitStack) -> None:
         import h5py
 
-        self.file = stack.enter_context(h5py.File(path, "w", track_order=True))
+        self.raw = stack.enter_context(_DeferredErrors(path))
+        stack.push(self.raw.check)
+        self.file = stack.enter_context(h5py.File(self.raw, "w", track_order=True))
         self.n_rows, self.text = n_rows, h5py.string_dtype()
 
     def write(self, start: int, arrays: dict[str, np.ndarray]) -> None:
@@ -75,6 +120,7 @@ class _Hdf5:
             if start == 0:
                 self.file.create_dataset(name, (self.n_rows, *array.shape[1:]), dtype)
             self.file[name][start : start + len(array)] = array.astype(dtype)
+            self.raw.check()
 
 
 class _Npz:
@@ -146,7 +192,7 @@ class TableWriter:
             if name == "id" or len(block) != len(ids):
                 raise InputError(f"Cannot write {name!r}, {len(block)} rows, beside {len(ids)} ids")
             arrays[name] = np.asarray(block)
-        with Progress(f"Writing {self.path.name}") as bar:
+        with Progress(f"Writing {self.path.name}") as bar, writing(self.path.parent):
             for start in range(0, len(ids) or 1, _BLOCK_ROWS):
                 bar.detail = f"row {self._written:,} of {self.n_rows:,}"
                 part = {name: array[start : start + _BLOCK_ROWS] for name, array in arrays.items()}

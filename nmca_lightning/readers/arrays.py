@@ -17,6 +17,7 @@ import numpy as np
 
 from nmca_lightning.data.streams import check_size
 from nmca_lightning.errors import InputError
+from nmca_lightning.notices import notify
 from nmca_lightning.readers.source import Options, Source
 from nmca_lightning.readers.stored import StoredBytes, stream_dataset
 
@@ -25,11 +26,15 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 @dataclass(frozen=True)
 class Variable:
-    """An array's shape and NumPy kind; ``load`` gives its values, or a stream of them."""
+    """An array's shape and NumPy kind; ``load`` gives its values, or a stream of them.
+
+    ``codes`` are the numbers that the file declares to stand for a missing value.
+    """
 
     shape: tuple[int, ...]
     kind: str
     load: Callable[[], Any]
+    codes: tuple[float, ...] = ()
 
     @property
     def is_vector(self) -> bool:
@@ -117,6 +122,23 @@ def _cell_members(name: str, members: list[tuple[str, Variable]]) -> Iterator[tu
         yield from members
 
 
+def _mention_object(path: Path, name: str) -> None:
+    notify(
+        f"{path}: left out {name!r}, a MATLAB string, function or object, which only MATLAB "
+        "reads. Save text with cellstr"
+    )
+
+
+def _fill_values(dataset: Any) -> tuple[float, ...]:
+    """What stands for a gap, by the CF conventions or as the dataset's own fill value."""
+    if dataset.dtype.kind not in "fiu":
+        return ()
+    declared = [np.ravel(dataset.attrs.get(key, [])) for key in ("_FillValue", "missing_value")]
+    # HDF5 fills with 0 by default, which is data.
+    declared.append(np.ravel(dataset.fillvalue or []))
+    return tuple(float(code) for codes in declared if codes.dtype.kind in "fiu" for code in codes)
+
+
 def _hdf5_members(
     name: str, item: Any, path: Path, options: Options, depth: int = 0
 ) -> Iterator[tuple[str, Variable]]:
@@ -137,7 +159,8 @@ def _hdf5_members(
             values = stream_dataset(item)
         else:
             check_size(item.shape, f"{path}:{name}")
-            values = item.asstr()[()] if h5py.check_string_dtype(item.dtype) else item[()]
+            is_text = h5py.check_string_dtype(item.dtype)
+            values = item.asstr(options.encoding)[()] if is_text else item[()]
         # MATLAB writes column by column, so h5py shows its axes reversed.
         return values.T if matlab_class else values
 
@@ -150,7 +173,9 @@ def _hdf5_members(
     if "pandas_type" in item.attrs:
         raise InputError(f"{path} is a pandas store, whose ids are not read; save it as Parquet")
     matlab_class = item.attrs.get("MATLAB_class")
-    if isinstance(item, h5py.Group):
+    if "MATLAB_object_decode" in item.attrs or matlab_class == b"function_handle":
+        _mention_object(path, name)
+    elif isinstance(item, h5py.Group):
         if "MATLAB_sparse" in item.attrs:
             shape = (int(item.attrs["MATLAB_sparse"]), len(item["jc"]) - 1)
             yield name, Variable(shape, "f", load_sparse)
@@ -166,10 +191,8 @@ def _hdf5_members(
         lines = item.shape[-1:]
         yield name, Variable(lines, "U", lambda: np.array(["".join(map(chr, r)) for r in load()]))
     else:
-        yield (
-            name,
-            Variable(item.shape[::-1] if matlab_class else item.shape, item.dtype.kind, load),
-        )
+        shape = item.shape[::-1] if matlab_class else item.shape
+        yield name, Variable(shape, item.dtype.kind, load, _fill_values(item))
 
 
 @contextmanager
@@ -180,18 +203,19 @@ def open_hdf5(source: Source, options: Options) -> Iterator[Variables]:
         yield dict(_hdf5_members("", file, source.path, options))
 
 
-def _v5_members(name: str, values: Any) -> Iterator[tuple[str, Variable]]:
-    if values.dtype.names and values.size == 1:
+def _v5_members(name: str, values: Any, path: Path) -> Iterator[tuple[str, Variable]]:
+    from scipy.io.matlab import MatlabFunction, MatlabOpaque
+
+    if isinstance(values, MatlabFunction | MatlabOpaque):
+        _mention_object(path, name)
+    elif not hasattr(values, "dtype"):
+        return
+    elif values.dtype.names and values.size == 1:
         for field in values.dtype.names:
-            yield from _v5_members(f"{name}/{field}", values[field].item())
+            yield from _v5_members(f"{name}/{field}", values[field].item(), path)
     elif values.dtype.kind == "O":
         cells = enumerate(values.ravel("F"), 1)
-        members = [
-            m
-            for n, cell in cells
-            if hasattr(cell, "dtype")
-            for m in _v5_members(f"{name}/{n}", cell)
-        ]
+        members = [m for n, cell in cells for m in _v5_members(f"{name}/{n}", cell, path)]
         yield from _cell_members(name, members)
     else:
         yield name, _held(values)
@@ -210,4 +234,4 @@ def open_matlab(source: Source, options: Options) -> Iterator[Variables]:
         return
     contents = scipy.io.loadmat(source.path)
     own = (name for name in contents if not name.startswith("__"))
-    yield dict(member for name in own for member in _v5_members(name, contents[name]))
+    yield dict(member for name in own for member in _v5_members(name, contents[name], source.path))

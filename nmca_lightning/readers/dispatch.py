@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,9 @@ from nmca_lightning.readers.orientation import orient
 from nmca_lightning.readers.sheets import read_parquet, read_workbook
 from nmca_lightning.readers.source import Options, Source, reading
 from nmca_lightning.readers.text import read_text
-from nmca_lightning.views import pair_views
 from nmca_lightning.views.cells import to_number
-from nmca_lightning.views.gather import PairedViews
-from nmca_lightning.views.tables import find_shared_ids
-from nmca_lightning.views.view import View
+from nmca_lightning.views.gather import PairedViews, gather
+from nmca_lightning.views.shared_ids import find_shared_ids
 
 _TABLE_READERS = {
     ".xlsx": read_workbook,
@@ -36,7 +35,6 @@ _ARRAY_READERS = {
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), (open_hdf5, "HDF5")),
 }
 _UNREAD = (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".ckpt", ".xls", ".ods", ".json")
-_USUAL_CODES = (-99, -200, -999, -9999)
 
 
 def _open(source: Source, options: Options, stack: ExitStack) -> TableFile | ArrayFile:
@@ -56,13 +54,6 @@ def _as_list(given: Any) -> list[Any]:
     if given is None:
         return []
     return [given] if np.isscalar(given) or isinstance(given, Path) else [*given]
-
-
-def _mention_codes(view: View, named: Sequence[float]) -> None:
-    sample = view.values[:: max(1, len(view) // 1000)]
-    lowest = np.fmin.reduce(sample, None)
-    if lowest in _USUAL_CODES and lowest not in named and np.sum(sample == lowest) > 1:
-        notify(f"{view.origin} often holds {lowest:g}; if that marks a gap, name it as missing")
 
 
 def read_views(
@@ -88,6 +79,7 @@ def read_views(
         labels: Classes, as a path of the same form or a (rows,) array.
         groups: The trial or subject of each row, likewise. No group is split.
         missing: Numbers or text that mark a gap, besides empty cells and the usual spellings.
+            ``[]`` says that no number does, even if it looks like a code.
         id_column: The columns or variable that identify rows; found unaided by default.
         by_position: Pair rows in the order of the files, whatever their ids.
         samples_in: ``"rows"`` or ``"columns"``, for all views or for each. ``"auto"`` goes by
@@ -113,9 +105,10 @@ def read_views(
     codes = [number for number in marks.values() if number is not None]
     text = tuple(mark for mark, number in marks.items() if number is None)
     id_columns = tuple(map(str, _as_list(id_column)))
-    options = Options(id_columns, text, header, decimal, encoding, stream_above_mb)
     per_row = {"labels": labels, "groups": groups}
     named = {name: Source.parse(v) for name, v in per_row.items() if isinstance(v, str | Path)}
+    sheets = tuple(s.part.partition("!")[0].casefold() for s in [*sources, *named.values()])
+    options = Options(id_columns, text, header, decimal, encoding, stream_above_mb, sheets)
     with Progress("Reading") as bar, ExitStack() as stack:
         files = {}
         for source in [*sources, *named.values()]:
@@ -125,7 +118,8 @@ def read_views(
         if unknown := [name for name in id_columns if name not in options.ids_found]:
             raise InputError(f"The id_column {some(unknown)} is in none of {some([*files])}")
         find_shared_ids(
-            [t for f in files.values() if isinstance(f, TableFile) for t in f.tables.values()]
+            [t for f in files.values() if isinstance(f, TableFile) for t in f.tables.values()],
+            by_position,
         )
         # Labels and groups go first, so that no view takes them for channels.
         per_row |= {name: files[source.path].vector(source, name) for name, source in named.items()}
@@ -139,12 +133,10 @@ def read_views(
                 "two or more files, or parts of one, as in data.csv:a..c and data.csv:d..f"
             )
         bar.detail = ", ".join(path.name for path in files)
-        for item in found:
-            if item.is_table:
-                _mention_codes(item.view, codes)
-        views = orient(found, samples_in, [len(v) for v in per_row.values() if v is not None])
-        return PairedViews(
-            pair_views(
-                views, missing=codes, by_position=by_position, min_views=min_views, **per_row
-            )
-        )
+        hints = [len(values) for values in per_row.values() if values is not None]
+        views, caveats = orient(found, samples_in, hints)
+        is_said = missing is not None and not marks
+        data = gather(views, per_row, min_views, codes or ([] if is_said else None), by_position)
+    if data.objection:
+        notify(data.objection)
+    return PairedViews(replace(data, caveats=(*caveats, *data.caveats)))

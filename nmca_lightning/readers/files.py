@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,8 @@ from nmca_lightning.notices import notify, some
 from nmca_lightning.readers.arrays import Variables
 from nmca_lightning.readers.grid import find_columns
 from nmca_lightning.readers.source import Options, Source, reading
-from nmca_lightning.views.cells import is_number, role_of, words
+from nmca_lightning.views.cells import is_number
+from nmca_lightning.views.names import names_subjects, role_of, words
 from nmca_lightning.views.tables import Table, as_ids
 from nmca_lightning.views.view import View
 
@@ -24,12 +25,10 @@ class Found:
     """A view as the file holds it, with what may show which way round it is.
 
     Attributes:
-        column_keys: Ids for the columns, should those be the samples.
         vector_lengths: Lengths of the vectors stored beside it, which are usually labels.
     """
 
     view: View
-    column_keys: dict[str, np.ndarray] = field(default_factory=dict)
     vector_lengths: Collection[int] = ()
     is_table: bool = False
 
@@ -85,8 +84,7 @@ class TableFile:
                 columns = [c for c in chosen if c in columns] if is_range else chosen
             view = table.view(name, columns, chosen=bool(part))
             view = replace(view, origin=str(source)) if part else view
-            keys = {"id": np.array(view.channels, object)} if view.channels else {}
-            found.append(Found(view, keys, is_table=True))
+            found.append(Found(view, is_table=True))
         return found
 
 
@@ -99,7 +97,7 @@ class ArrayFile:
     """A file of named arrays. A part is a variable, a group or cell array, or several of them."""
 
     def __init__(self, source: Source, variables: Variables, options: Options) -> None:
-        self.path, self.variables = source.path, variables
+        self.path, self.variables, self.encoding = source.path, variables, options.encoding
         self.taken: set[str] = set()
         vectors = [name for name, variable in variables.items() if variable.is_vector]
         self.lengths = {max(variables[name].shape) for name in vectors}
@@ -118,11 +116,10 @@ class ArrayFile:
 
     def _flat(self, name: str) -> np.ndarray:
         values = np.ravel(self._load(name))
-        return as_ids(
-            pd.Series(
-                values.astype(str if values.dtype.kind == "S" else values.dtype.newbyteorder("="))
-            )
-        )
+        if values.dtype.kind == "S":
+            with reading(self._origin(name), f"{self.encoding.removesuffix('-sig')} text"):
+                values = np.strings.decode(values, self.encoding)
+        return as_ids(pd.Series(values.astype(values.dtype.newbyteorder("="))))
 
     def _named(self, part: str) -> list[str]:
         names = []
@@ -163,7 +160,10 @@ class ArrayFile:
 
     def _default_views(self, source: Source, several: bool) -> list[str]:
         """The members of the only cell array of views, or else every matrix."""
-        names = [name for name in self.variables if self._is_view(name)] or list(self.variables)
+        vectors = [n for n, v in self.variables.items() if v.is_vector and v.kind in "fiub"]
+        vectors = [n for n in vectors if n not in self.taken and n not in self.id_names]
+        names = [name for name in self.variables if self._is_view(name)] or vectors
+        names = names or list(self.variables)
         cells = [n[:-2] for n in names if n.endswith("/2") and f"{n[:-1]}1" in names]
         if not several or not names:
             return [_only(names, names, source, "arrays")]
@@ -174,14 +174,31 @@ class ArrayFile:
         return names
 
     def views(self, source: Source, several: bool) -> list[Found]:
+        names = self._named(source.part) if source.part else self._default_views(source, several)
+        used = {*names, *self.taken, *self.id_names}
+        if not source.part and (unused := [name for name in self.variables if name not in used]):
+            notify(f"{self.path}: left out {some(unused, 20)}")
         found = []
-        for name in (
-            self._named(source.part) if source.part else self._default_views(source, several)
-        ):
+        for name in names:
             values, origin = self._load(name), self._origin(name)
-            if len(values.shape) < 2:
-                raise InputError(f"{origin} has shape {values.shape}; a view is (rows, channels)")
+            if not values.shape:
+                raise InputError(f"{origin} is a single value; a view is (rows, channels)")
+            values = values[:, None] if len(values.shape) == 1 else values
             row_keys, column_keys = (self._keys_for(name, n) for n in values.shape[:2])
-            view = View(values, name.replace("/", "_") or source.stem, origin, keys=row_keys)
-            found.append(Found(view, column_keys, self.lengths))
+            view = View(
+                values,
+                name.replace("/", "_") or source.stem,
+                origin,
+                keys=row_keys,
+                groups=self._groups(values.shape[0]),
+                column_ids=column_keys.get("id"),
+                codes=self.variables[name].codes,
+            )
+            found.append(Found(view, self.lengths))
         return found
+
+    def _groups(self, length: int) -> dict[str, np.ndarray]:
+        """The vectors of this length that name subjects, or else the only vector of ids."""
+        fitting = [n for n in self.id_names if max(self.variables[n].shape) == length]
+        subjects = [n for n in fitting if names_subjects(n.rpartition("/")[2])]
+        return {n: self._keys(n)["id"] for n in subjects or fitting[: len(fitting) == 1]}

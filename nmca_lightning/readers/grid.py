@@ -11,7 +11,9 @@ import pandas as pd
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.readers.source import Options
-from nmca_lightning.views.cells import is_missing, is_number, role_of, to_number, words
+from nmca_lightning.views.cells import is_missing, is_number, to_number
+from nmca_lightning.views.frames import spread_lists, widen
+from nmca_lightning.views.names import role_of, words
 from nmca_lightning.views.tables import Table
 
 HEAD_ROWS = 64
@@ -120,7 +122,7 @@ def find_columns(part: str, names: list[str] | None, width: int, origin: str) ->
     return list(dict.fromkeys(columns))
 
 
-def _as_numbers(column: pd.Series, decimal: str) -> pd.Series:
+def as_numbers(column: pd.Series, decimal: str) -> pd.Series:
     """The column as numbers if it holds nothing else, and otherwise as it is."""
 
     def number(cell: object) -> object:
@@ -151,12 +153,6 @@ def make_table(
         kept = [c for c in range(frame.shape[1]) if c not in margins]
         names = names and [names[c] for c in kept]
         return make_table(frame.iloc[:, kept], names, origin, options, decimal, indexed)
-    id_columns = []
-    for name in options.id_columns:
-        # Files may call their ids differently; read_views checks that some file has each name.
-        with suppress(InputError):
-            id_columns += find_columns(name, names, frame.shape[1], origin)
-            options.ids_found.add(name)
     last = frame.iloc[:, 0].last_valid_index() if frame.dtypes.iloc[0].kind == "O" else None
     if not indexed and last is not None:
         first_cells = frame.iloc[:, 0]
@@ -164,8 +160,15 @@ def make_table(
         if _SUMMARY.fullmatch(words(cell)) and (first_cells == cell).sum() == 1:
             notify(f"{origin}: left out the last row, {cell!r}, as a summary")
             frame = frame.drop(index=last)
-            frame.isetitem(0, _as_numbers(frame.iloc[:, 0], decimal))
-    if not indexed and frame.iloc[:, 0].hasnans:
+            frame.isetitem(0, as_numbers(frame.iloc[:, 0], decimal))
+    frame, names = widen(*spread_lists(frame, names, origin), origin)
+    id_columns = []
+    for name in options.id_columns:
+        # Files may call their ids differently; read_views checks that some file has each name.
+        with suppress(InputError):
+            id_columns += find_columns(name, names, frame.shape[1], origin)
+            options.ids_found.add(name)
+    if not indexed and frame.size and frame.iloc[:, 0].hasnans:
         # Without ids, an empty row may be a sample that lacks this view, so it stays.
         full = frame[frame.notna().any(axis=1)]
         table = Table(full, names, origin, id_columns, decimal, options.missing_text)

@@ -1,21 +1,20 @@
 """Views from MNE's Raw, Epochs and Evoked objects and files, and components back to them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nmca_lightning.data.streams import check_size
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.progress import Progress
-from nmca_lightning.readers.source import Source, reading
-from nmca_lightning.readers.spm import is_spm, read_spm
+from nmca_lightning.readers.recording import Recording, common_trials, open_recording
+from nmca_lightning.readers.source import Source
+from nmca_lightning.readers.spm import is_spm
 from nmca_lightning.views import pair_views
 from nmca_lightning.views.view import View
 
@@ -32,69 +31,6 @@ def is_recording(source: Source) -> bool:
     return source.suffix in RECORDING_SUFFIXES or (source.suffix == ".mat" and is_spm(source.path))
 
 
-def open_recording(path: Path) -> Any:
-    """A Raw, an Epochs or a list of Evoked."""
-    import mne
-
-    name = path.name.lower()
-    if name.endswith(".mat"):
-        return read_spm(path)
-    with reading(path, "an M/EEG recording"), mne.use_log_level("error"):
-        kind = mne.what(path) if name.endswith((".fif", ".fif.gz")) else "raw"
-        if kind == "evoked":
-            return mne.read_evokeds(path)
-        if kind == "epochs":
-            return mne.read_epochs(path)
-        try:
-            raw = mne.io.read_raw(path)
-        except TypeError:  # How the EEGLAB reader says that a file has trials.
-            if not name.endswith(".set"):
-                raise
-            return mne.read_epochs_eeglab(path)
-        check_size((len(raw.ch_names), raw.n_times), str(path))
-        return raw.load_data()
-
-
-@dataclass(frozen=True)
-class _Recording:
-    """Any kind of recording, as trials. Continuous data is one trial, with NaN in bad spans."""
-
-    origin: str
-    kind: str
-    info: Any
-    values: np.ndarray  # (trials, channels, times)
-    times: np.ndarray
-    trials: np.ndarray
-    conditions: np.ndarray
-    source: Any
-
-    @classmethod
-    def of(cls, source: Any, origin: str) -> "_Recording":
-        import mne
-
-        source = [source] if isinstance(source, mne.Evoked) else source
-        with reading(origin, "an M/EEG recording"), mne.use_log_level("error"):
-            if isinstance(source, list):
-                evokeds = [evoked.copy().apply_proj() for evoked in source]
-                info, values = evokeds[0].info, np.stack([evoked.data for evoked in evokeds])
-                info["bads"] = sorted({bad for evoked in evokeds for bad in evoked.info["bads"]})
-                names = np.array([str(evoked.comment) for evoked in evokeds])
-                trials = np.arange(len(names))
-                return cls(origin, "evoked", info, values, source[0].times, trials, names, source)
-            if not isinstance(source, mne.io.BaseRaw | mne.BaseEpochs):
-                raise InputError(f"{origin} is not a path or a Raw, Epochs or Evoked object")
-            if not source.preload or not all(p["active"] for p in source.info["projs"]):
-                source = source.copy().load_data().apply_proj()
-            if isinstance(source, mne.io.BaseRaw):
-                values = source.get_data(reject_by_annotation="NaN")[None]
-                kind, trials, names = "raw", np.zeros(1, int), np.array([""])
-            else:
-                by_code = {code: name for name, code in source.event_id.items()}
-                kind, values, trials = "epochs", source.get_data(copy=False), source.selection
-                names = np.array([by_code[code] for code in source.events[:, 2]])
-        return cls(origin, kind, source.info, values, source.times, trials, names, source)
-
-
 def _data_types(info: Any) -> list[str]:
     """MEG and EEG where there are both; otherwise each type of data channel."""
     types = info.get_channel_types(unique=True)
@@ -105,7 +41,7 @@ def _data_types(info: Any) -> list[str]:
     return merged if len(merged) > 1 else types
 
 
-def _picks(recording: _Recording, wanted: str) -> np.ndarray:
+def _picks(recording: Recording, wanted: str) -> np.ndarray:
     """The good channels that ``wanted`` lists: types, names, or patterns such as ``A*``."""
     names, types = np.array(recording.info.ch_names), np.array(recording.info.get_channel_types())
     chosen = np.zeros(len(names), bool)
@@ -122,45 +58,6 @@ def _picks(recording: _Recording, wanted: str) -> np.ndarray:
     if bad.any():
         notify(f"{recording.origin}: left out the bad or stimulus channels {some(names[bad])}")
     return np.flatnonzero(chosen & ~bad)
-
-
-def _common_trials(recordings: Sequence[_Recording]) -> list[_Recording]:
-    """Check that the recordings run in step, and keep the trials that none has dropped."""
-    first, *others = recordings
-
-    def describe(r: _Recording) -> str:
-        rate = r.info["sfreq"]
-        return (
-            f"{r.origin} is {r.kind}, {len(r.times)} samples at {rate:g} Hz from {r.times[0]:g} s"
-        )
-
-    for other in others:
-        if (other.kind, len(other.times)) != (first.kind, len(first.times)) or not np.allclose(
-            other.times, first.times, 0, 0.25 / first.info["sfreq"]
-        ):
-            raise InputError(
-                f"{describe(first)}, but {describe(other)}; crop and resample to match"
-            )
-    if all(np.array_equal(other.trials, first.trials) for other in others):
-        kept = list(recordings)
-    else:
-        common = reduce(np.intersect1d, [recording.trials for recording in recordings])
-        kept = []
-        for r in recordings:
-            at = np.intersect1d(r.trials, common, return_indices=True)[1]
-            kept.append(replace(r, values=r.values[at], trials=common, conditions=r.conditions[at]))
-            notify(f"{r.origin}: kept the {len(at)} of {len(r.trials)} trials that all views have")
-    for other in kept[1:]:
-        # Conditions may be named differently, so long as they correspond one to one.
-        mine, theirs = set(kept[0].conditions), set(other.conditions)
-        pairs = set(zip(kept[0].conditions, other.conditions, strict=True))
-        renamed = len(pairs) == len(mine) == len(theirs) and not mine & theirs
-        if not pairs or not (renamed or all(a == b for a, b in pairs)):
-            raise InputError(
-                f"{first.origin} and {other.origin} do not have the same conditions trial for "
-                "trial; epoch both from the same events"
-            )
-    return kept
 
 
 def _mention_rank(view: View) -> None:
@@ -191,7 +88,7 @@ class RecordingViews:
     data: ViewSet
     infos: list[Any]
     good: np.ndarray
-    first: _Recording
+    first: Recording
     monitors: dict[str, np.ndarray]
 
     def _checked(self, components: Any) -> np.ndarray:
@@ -252,7 +149,7 @@ class RecordingViews:
         return patterns
 
 
-def _groups(recording: _Recording, block_seconds: float | None) -> np.ndarray:
+def _groups(recording: Recording, block_seconds: float | None) -> np.ndarray:
     """(trials, times) the trial of each sample, or its block of time where trials are few."""
     n_trials, _, n_times = recording.values.shape
     if block_seconds is None and n_trials >= _MIN_TRIALS:
@@ -266,7 +163,7 @@ def _groups(recording: _Recording, block_seconds: float | None) -> np.ndarray:
 
 
 def _monitors(
-    recordings: Sequence[_Recording], names: Sequence[str], good: np.ndarray
+    recordings: Sequence[Recording], names: Sequence[str], good: np.ndarray
 ) -> dict[str, np.ndarray]:
     found, several = {}, len({r.origin for r in recordings}) > 1
     for r, owner in zip(recordings, names, strict=True):
@@ -279,21 +176,21 @@ def _monitors(
     return found
 
 
-def _open_all(source: Any) -> tuple[list[_Recording], list[str], list[str]]:
+def _open_all(source: Any) -> tuple[list[Recording], list[str], list[str]]:
     """Each source's recording, name, and the channels named after a colon in its path."""
     recordings, names, parts = [], [], []
-    opened: dict[Path, _Recording] = {}
+    opened: dict[Path, Recording] = {}
     for number, item in enumerate(source):
         if isinstance(item, str | Path):
             file = Source.parse(item)
             if file.path not in opened:
                 with Progress(file.path.name):
-                    opened[file.path] = _Recording.of(open_recording(file.path), str(file.path))
+                    opened[file.path] = Recording.of(open_recording(file.path), str(file.path))
             recordings.append(opened[file.path])
             names.append(file.stem)
             parts.append(file.part)
         else:
-            recordings.append(_Recording.of(item, f"recording {number}"))
+            recordings.append(Recording.of(item, f"recording {number}"))
             names.append(f"recording{number}")
             parts.append("")
     return recordings, names, parts
@@ -352,7 +249,7 @@ def _pair_recordings(
     every = np.concatenate(picks)
     if all(r is recordings[0] for r in recordings) and len(set(every)) < len(every):
         raise InputError(f"{recordings[0].origin}: the views {some(parts)} have channels in common")
-    recordings = _common_trials(recordings)
+    recordings = common_trials(recordings)
     first = recordings[0]
     values = [r.values[:, p].transpose(0, 2, 1) for r, p in zip(recordings, picks, strict=True)]
     good = ~np.any([np.isnan(trials).all(2) for trials in values], 0)

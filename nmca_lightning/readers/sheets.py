@@ -6,6 +6,7 @@ import pandas as pd
 
 from nmca_lightning.data.streams import check_size
 from nmca_lightning.errors import InputError
+from nmca_lightning.notices import notify, some
 from nmca_lightning.readers.grid import HEAD_ROWS, find_layout, make_table
 from nmca_lightning.readers.source import Options, Source, reading
 from nmca_lightning.views.cells import MISSING_TEXT, decimal_mark, is_number
@@ -29,14 +30,22 @@ def _sheet_table(cells: pd.DataFrame, origin: str, options: Options) -> Table | 
 
 
 def read_workbook(source: Source, options: Options) -> dict[str, Table]:
-    """The table on each sheet, by the sheet's name."""
+    """The table on each sheet that is visible or was asked for, by the sheet's name."""
     with reading(source.path, "an Excel workbook"):
         with zipfile.ZipFile(source.path) as archive:
             if sum(member.file_size for member in archive.infolist()) > _MAX_WORKBOOK_BYTES:
                 raise InputError(f"{source.path} unpacks to over 512 MiB; save it as CSV")
-        sheets = pd.read_excel(
-            source.path, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
-        )
+        with pd.ExcelFile(source.path, "openpyxl") as file:
+            hidden = [
+                sheet.title
+                for sheet in file.book.worksheets
+                if sheet.sheet_state != "visible"
+                and sheet.title.casefold() not in options.named_sheets
+            ]
+            shown = [name for name in file.sheet_names if name not in hidden]
+            sheets = pd.read_excel(file, shown, header=None, dtype=object, na_filter=False)
+    if hidden:
+        notify(f"{source.path}: left out the hidden sheets {some(hidden)}; name one to read it")
     tables = {}
     for name, cells in sheets.items():
         origin = f"{source.path}:{name}" if len(sheets) > 1 else str(source.path)

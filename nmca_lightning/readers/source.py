@@ -22,6 +22,7 @@ class Options:
     decimal: str | None = None
     encoding: str = "utf-8-sig"
     stream_above_mb: float = 256
+    named_sheets: tuple[str, ...] = ()
     ids_found: set[str] = field(default_factory=set)
 
 

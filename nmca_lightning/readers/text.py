@@ -16,9 +16,10 @@ import pandas as pd
 
 from nmca_lightning.data.streams import MAX_VALUES, check_size
 from nmca_lightning.errors import InputError
-from nmca_lightning.readers.grid import HEAD_ROWS, find_layout, make_table
+from nmca_lightning.readers.grid import HEAD_ROWS, as_numbers, find_layout, make_table
 from nmca_lightning.readers.source import COMPRESSIONS, Options, Source, reading
 from nmca_lightning.views.cells import MISSING_TEXT, decimal_mark, is_number
+from nmca_lightning.views.names import role_of
 from nmca_lightning.views.tables import Table
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -98,6 +99,14 @@ def _read(path: Path, options: Options) -> Table:
     width = max(len(body[0]), len(names or []))
     cells = (cell for row in body for cell in row)
     decimal = options.decimal or decimal_mark(cells, origin, separator)
+    # Read as numbers, the ids 101.1 and 101.10 would be one, and 007 would lose its zeros.
+    dotted = [
+        c
+        for c, name in enumerate((names or [])[: min(map(len, body))])
+        if (role_of(name) == "id" or name in options.id_columns)
+        and any(decimal in row[c] and is_number(row[c]) for row in body)
+    ]
+    padded = [0] * any(re.fullmatch(r"0\d+", row[0]) for row in body)
     with _open(path, options.encoding) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
         warnings.simplefilter("error", pd.errors.ParserWarning)
@@ -111,11 +120,14 @@ def _read(path: Path, options: Options) -> Table:
             index_col=False,
             decimal=decimal,
             na_values=[*MISSING_TEXT, *options.missing_text],
-            dtype={0: str} if any(re.fullmatch(r"0\d+", row[0]) for row in body) else None,
+            dtype=dict.fromkeys(dotted + padded, str) or None,
             nrows=None if is_plain else MAX_VALUES // width + 1,
             **_EXACT,
         )
     check_size(frame.shape, origin)
+    for column in dotted:
+        if (numbers := as_numbers(frame[column], decimal)).nunique() == frame[column].nunique():
+            frame[column] = numbers
     needed = max((c + 1 for c, name in enumerate(names or []) if name), default=width)
     if frame.iloc[:, needed - 1].hasnans:
         with _open(path, options.encoding) as file:

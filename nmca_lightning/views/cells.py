@@ -1,9 +1,7 @@
-"""What the text in a table's cell or header stands for."""
+"""What the text in a table's cell stands for."""
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
-from typing import Literal
 
 from nmca_lightning.errors import InputError
 
@@ -25,17 +23,6 @@ _NUMBER = {
 _PLAIN = {
     mark: str.maketrans({**dict.fromkeys(grouping), mark: ".", "−": "-"})
     for mark, grouping in _GROUPING.items()
-}
-
-Role = Literal["id", "time", "row number", "label"]
-_ROLES: dict[Role, re.Pattern[str]] = {
-    "row number": re.compile(r"|unnamed \d+|level 0|index|idx|row ?(no|num|number|names?)?|no|nr"),
-    "id": re.compile(
-        r"(.* )?(ids?|identifier|uuid|barcode)|id .*|name|key|"
-        r"(sample|subject|participant|patient|trial|epoch|cell) ?(s|ids?|no|number|names?)?"
-    ),
-    "time": re.compile(r"date|datetime|date time|timestamp|times?( (s|ms|sec|seconds|utc))?"),
-    "label": re.compile(r"labels?|class"),
 }
 
 
@@ -70,16 +57,3 @@ def decimal_mark(cells: Iterable[str], origin: str, separator: str = "") -> str:
             "set decimal to '.' or ','"
         )
     return "."
-
-
-@lru_cache(maxsize=2**16)
-def words(name: str) -> str:
-    """A name in lower-case words, so that ``SampleID`` and ``sample_id`` compare equal."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    return " ".join(re.findall(r"[^\W_]+", spaced)).casefold()
-
-
-@lru_cache(maxsize=2**16)
-def role_of(name: str) -> Role | None:
-    """What a column of this name holds, if not a measurement."""
-    return next((role for role, pattern in _ROLES.items() if pattern.fullmatch(words(name))), None)

@@ -1,7 +1,10 @@
 """Paired views, and the checks that all data passes on its way in."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,10 +15,19 @@ from nmca_lightning.data.streams import Stream, check_size, edit
 from nmca_lightning.data.viewset import ViewSet, default_names
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
-from nmca_lightning.views.missing import rows_present
+from nmca_lightning.views.frames import Names, as_frame, spread_lists, widen
+from nmca_lightning.views.missing import likely_code, rows_present
+from nmca_lightning.views.names import names_subjects
+from nmca_lightning.views.orientation import asked_flips, flips_by_names, transposed, turn
 from nmca_lightning.views.pairing import match_rows
-from nmca_lightning.views.tables import Table, find_shared_ids, index_keys
+from nmca_lightning.views.repeats import blank_repeats
+from nmca_lightning.views.shared_ids import find_shared_ids
+from nmca_lightning.views.tables import Table, index_keys
 from nmca_lightning.views.view import UNNAMED, View
+
+# With fewer groups than this, none can be spared to validate and to test.
+_MIN_GROUPS = 5
+_OPTION = re.compile("by_position|id_column|samples_in|(?<=set )missing")
 
 
 class PairedViews(list[View]):
@@ -32,14 +44,6 @@ class PairedViews(list[View]):
 
     def is_unchanged(self) -> bool:
         return [id(view) for view in self] == [id(view) for view in self._as_checked]
-
-
-def channel_names(view: Any) -> list[str] | None:
-    """The channel names of a data frame or of a view that was read; None for a plain array."""
-    if isinstance(view, View):
-        return view.channels
-    columns = getattr(view, "columns", None)
-    return None if columns is None or isinstance(columns, pd.RangeIndex) else [*map(str, columns)]
 
 
 def _real_array(values: Any, origin: str) -> Any:
@@ -63,26 +67,73 @@ def _real_array(values: Any, origin: str) -> Any:
         raise InputError(
             f"{origin} holds complex numbers; give real and imaginary parts as channels"
         )
+    if len(array.shape) == 1:
+        array = np.asarray(array)[:, None]
     if len(array.shape) < 2 or 0 in array.shape:
         raise InputError(f"{origin} has shape {array.shape}; a view is (rows, channels), not empty")
     return array
 
 
-def _as_views(given: Sequence[Any], names: Sequence[str]) -> list[View]:
+def _table(frame: pd.DataFrame, name: str, id_columns: Sequence[str], known: Names) -> Table:
+    if any(level in id_columns for level in frame.index.names):
+        frame = frame.reset_index()
+    titles = None if isinstance(frame.columns, pd.RangeIndex) else [*map(str, frame.columns)]
+    frame, titles = widen(*spread_lists(frame, titles, name), name)
+    chosen = [titles.index(title) for title in id_columns if titles and title in titles]
+    return Table(frame, titles, name, chosen, indexed=True, channels=known or ())
+
+
+def _as_views(
+    given: Sequence[Any],
+    names: Sequence[str],
+    id_columns: Sequence[str] = (),
+    by_position: bool = False,
+    channels: Sequence[Names] | None = None,
+) -> list[View]:
     tables = {
-        number: Table(frame, channel_names(frame), names[number], indexed=True)
-        for number, frame in enumerate(given)
-        if isinstance(frame, pd.DataFrame)
+        number: _table(frame, names[number], id_columns, channels[number] if channels else None)
+        for number, view in enumerate(given)
+        if (frame := as_frame(view)) is not None
     }
-    find_shared_ids(list(tables.values()))
+    if unknown := [c for c in id_columns if not any(table.has(c) for table in tables.values())]:
+        raise InputError(f"The id_column {some(unknown)} is in no data frame")
+    find_shared_ids(list(tables.values()), by_position)
     views = []
     for number, (view, name) in enumerate(zip(given, names, strict=True)):
         if number in tables:
             view = tables[number].view(name, tables[number].other_columns())
         elif not isinstance(view, View):
-            view = View(view, name, name, channel_names(view))
+            view = View(view, name, name)
         views.append(replace(view, values=_real_array(view.values, view.origin)))
     return views
+
+
+def _as_fitted(view: View, known: Names) -> View:
+    """The view turned as it was for the fit, and without the channels that the fit lacked."""
+    if not known or not view.channels:
+        return view
+    if not {*known} <= {*view.channels} and np.isin(known, view.row_ids.astype(str)).all():
+        view = transposed(view)
+    extra = ~pd.Index(view.channels or []).isin(known)
+    if not extra.any() or (~extra).sum() != len(known) or isinstance(view.values, Stream):
+        return view
+    titles = np.array(view.channels, object)
+    notify(f"{view.origin}: left out {some(titles[extra])}, which the model was not fitted to")
+    return replace(view, values=view.values[:, ~extra], channels=list(titles[~extra]))
+
+
+@contextmanager
+def _saying_where_options_go() -> Iterator[None]:
+    """Estimators and DataModules take views, and have none of the options that errors name."""
+    try:
+        yield
+    except InputError as error:
+        if not (named := _OPTION.search(str(error))):
+            raise
+        raise InputError(
+            f"{error}. In Python, pass nmca_lightning.views.pair_views(views, {named[0]}=...) in "
+            "place of the views"
+        ) from None
 
 
 def check_view(view: ArrayLike, name: str) -> np.ndarray:
@@ -116,18 +167,52 @@ def _names(views: Sequence[Any]) -> list[str]:
     return [f"{name}{n}" if taken.count(name) > 1 else name for n, name in enumerate(names)]
 
 
-def _gather(
-    given: Sequence[Any],
-    names: Sequence[str],
+def _repeating_ids(views: Sequence[View], places: list[np.ndarray] | None) -> np.ndarray | None:
+    """(rows,) the likeliest id column that repeats, such as the subject; None if there is none."""
+    titles = [title for view in views for title in view.groups]
+    for title in sorted(dict.fromkeys(titles), key=lambda title: not names_subjects(title)):
+        columns = [
+            pd.Series(v.groups[title] if places is None else _pick(v.groups[title], places[n]))
+            for n, v in enumerate(views)
+            if title in v.groups
+        ]
+        if all(column.dropna().is_unique for column in columns):
+            continue
+        groups = reduce(pd.Series.combine_first, columns)
+        if (count := groups.nunique()) >= _MIN_GROUPS:
+            notify(
+                f"{title!r} repeats, so its {count} values are groups, whose rows are held out "
+                "together; set groups if not"
+            )
+            # Rows without this id are unrelated to each other.
+            alone = np.flatnonzero(groups.isna() | (groups == ""))
+            values = groups.to_numpy(object if len(alone) else None, copy=True)
+            values[alone] = [f"row {row}" for row in alone]
+            return values.astype(str) if len(alone) else values
+    return None
+
+
+def gather(
+    views: Sequence[View],
     per_row: dict[str, Any],
     min_views: int,
-    missing: Sequence[float],
-    by_position: bool,
+    missing: Sequence[float] | None = None,
+    by_position: bool = False,
+    names: Sequence[str] | None = None,
+    to_fit: bool = True,
 ) -> ViewSet:
-    """Join the views, and keep the rows that at least ``min_views`` of them hold."""
-    views = _as_views(given, names)
-    if len(missing):
-        views = [replace(v, values=edit(v.values, np.arange(len(v)), missing)) for v in views]
+    """Join the views, and keep the rows that at least ``min_views`` of them hold.
+
+    Args:
+        per_row: The labels, groups and sources, by name.
+        missing: Numbers that stand for a gap. If empty, no number is suspected of doing so.
+        to_fit: Find groups, and blank channels that repeat, which matters only to a fit.
+    """
+    names = _names(views) if names is None else names
+    views = [replace(view, values=_real_array(view.values, view.origin)) for view in views]
+    for number, view in enumerate(views):
+        if codes := [*view.codes, *(() if missing is None else missing)]:
+            views[number] = replace(view, values=edit(view.values, np.arange(len(view)), codes))
     annotations = {name: _per_row(v, name) for name, v in per_row.items() if v is not None}
     row_ids, places = match_rows(views, list(annotations.values()), by_position)
     n_views = np.zeros(len(row_ids), int)
@@ -156,6 +241,14 @@ def _gather(
         arrays = [edit(array, rows) for array, rows in zip(arrays, places, strict=False)]
         rest = zip(columns.items(), places[len(views) :], strict=True)
         columns = {name: _pick(values, rows) for (name, values), rows in rest}
+    caveats: list[str] = []
+    if to_fit:
+        arrays, caveats = blank_repeats(
+            [replace(v, values=a) for v, a in zip(views, arrays, strict=True)]
+        )
+        if "groups" not in columns:
+            columns["groups"] = _repeating_ids(views, places)
+    is_trusted = missing is not None and not len(missing)
     paired = np.flatnonzero(n_views[kept] >= 2)
     return ViewSet(
         views=arrays,
@@ -163,19 +256,23 @@ def _gather(
         channels=[view.channels for view in views],
         row_ids=row_ids[kept],
         paired=None if len(paired) == len(kept) else paired,
+        caveats=tuple(caveats),
+        objection=None if is_trusted else next(filter(None, map(likely_code, views)), None),
         **columns,
     )
 
 
 def pair_views(
-    views: Sequence[ArrayLike],
+    views: Sequence[ArrayLike] | ViewSet,
     names: Sequence[str] | None = None,
     labels: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     sources: ArrayLike | None = None,
-    missing: Sequence[float] = (),
+    missing: float | Sequence[float] | None = None,
     by_position: bool = False,
     min_views: int = 2,
+    id_column: str | Sequence[str] = (),
+    samples_in: str | Sequence[str] = "auto",
 ) -> ViewSet:
     """Check two or more views, and anything given per row, against each other.
 
@@ -183,37 +280,73 @@ def pair_views(
 
     Args:
         views: Arrays, tensors, sparse matrices, data frames, or what ``read_views`` returns.
-        missing: Numbers that stand for a missing value.
+        missing: Numbers that stand for a missing value; ``[]`` says that none does.
         by_position: Pair rows in the order given, whatever their ids.
         min_views: Rows with fewer views are left out. Fitting needs two, predicting one.
+        id_column: The columns of the data frames that identify rows; found unaided by default.
+        samples_in: ``"rows"`` or ``"columns"``, for all views or for each. ``"auto"`` goes by the
+            names in data frames, and never turns an array.
     """
-    if not isinstance(views, Sequence) or len(views) < 2 or any(view is None for view in views):
+    given: Any = PairedViews(views) if isinstance(views, ViewSet) else views
+    if not isinstance(given, Sequence) or len(given) < 2 or any(view is None for view in given):
         raise InputError("Give a list of two or more views, each (rows, channels)")
-    per_row = {"labels": labels, "groups": groups}
-    if isinstance(views, PairedViews) and views.is_unchanged():
-        data = views.data
-        adds_nothing = all(v is None for v in (names, labels, groups, sources)) and not len(missing)
-        if adds_nothing and (data.paired is None or min_views < 2):
+    codes = None if missing is None else np.ravel(missing).tolist()
+    if any(isinstance(code, str) for code in codes or ()):
+        raise InputError(f"missing must be numbers, not {missing!r}; replace text by NaN first")
+    per_row: dict[str, Any] = {"labels": labels, "groups": groups}
+    caveats: list[str] = []
+    if isinstance(given, PairedViews) and given.is_unchanged():
+        data = given.data
+        if codes is None and data.objection:
+            raise InputError(data.objection)
+        adds_nothing = all(v is None for v in (names, labels, groups, sources, missing))
+        if adds_nothing and samples_in == "auto" and (data.paired is None or min_views < 2):
             return data
         per_row = {name: getattr(data, name) if v is None else v for name, v in per_row.items()}
+        codes, caveats = codes or [], list(data.caveats)
     truth = None if sources is None else check_view(sources, "sources")
     per_row["sources"] = None if truth is None else View(truth, "sources", "sources")
-    names = _names(views) if names is None else names
-    return _gather(views, names, per_row, min_views, missing, by_position)
+    names = _names(given) if names is None else names
+    with _saying_where_options_go():
+        id_columns = [id_column] if isinstance(id_column, str) else id_column
+        found = _as_views(given, names, id_columns, by_position)
+        if flips := asked_flips(samples_in, len(found)):
+            found, _ = turn(found, flips, asked=True)
+        elif not by_position and all(view.column_ids is not None for view in found):
+            found, caveats = turn(found, flips_by_names(found) or [False] * len(found), False)
+        data = gather(found, per_row, min_views, codes, by_position, names)
+        if data.objection:
+            raise InputError(data.objection)
+    return replace(data, caveats=tuple(dict.fromkeys([*caveats, *data.caveats])))
 
 
-def align_views(views: Sequence[ArrayLike | None], names: Sequence[str] | None = None) -> ViewSet:
+def align_views(
+    views: Sequence[ArrayLike | None],
+    names: Sequence[str] | None = None,
+    channels: Sequence[Names] | None = None,
+) -> ViewSet:
     """Check and join views to be transformed: one is enough, and every row is kept.
 
     A view given as None stays None in ``views`` and ``channels``.
+
+    Args:
+        names, channels: Those of the fit. Columns that it did not use are left out.
     """
     if not isinstance(views, Sequence) or all(view is None for view in views):
         raise InputError("Give a list of views, each (rows, channels) or None, and not all None")
+    fitted = list(channels) if channels and len(channels) == len(views) else [None] * len(views)
     if isinstance(views, PairedViews) and views.is_unchanged():
-        return views.data
+        kept = [_as_fitted(view, known) for view, known in zip(views, fitted, strict=True)]
+        arrays = [view.values for view in kept]
+        return replace(views.data, views=arrays, channels=[view.channels for view in kept])
     names = _names(views) if names is None or len(names) != len(views) else list(names)
     given = [number for number, view in enumerate(views) if view is not None]
-    data = _gather([views[n] for n in given], [names[n] for n in given], {}, 0, (), False)
+    own, known = [names[n] for n in given], [fitted[n] for n in given]
+    with _saying_where_options_go():
+        found = _as_views([views[n] for n in given], own, channels=known)
+        data = gather([*map(_as_fitted, found, known)], {}, 0, names=own, to_fit=False)
+    if data.objection:
+        notify(data.objection)
 
     def spread(values: list[Any]) -> list[Any]:
         return [values[given.index(n)] if n in given else None for n in range(len(views))]

@@ -4,6 +4,8 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,10 +13,11 @@ from pandas.tseries.api import guess_datetime_format
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
+from nmca_lightning.views.names import names_subjects
 from nmca_lightning.views.view import CHOSEN, UNNAMED, View
 
 _DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/. ]\w{1,9}[-/. ]\d{4}")
-_OR_POSITION = "or, for rows already in the same order, set by_position or pass plain arrays"
+OR_POSITION = "or, for rows already in the same order, set by_position"
 
 
 def check_row_counts(counts: Sequence[int], names: Sequence[str]) -> None:
@@ -62,6 +65,20 @@ def _spellings(columns: list[np.ndarray]) -> Iterator[list[pd.Index]]:
     yield [_as_text(ids) for ids in columns]
 
 
+def overlap(ours: np.ndarray | None, theirs: np.ndarray | None) -> float:
+    """The share of the smaller set of ids that the other has too; an estimate for large sets."""
+    if ours is None or theirs is None:
+        return 0.0
+    ours, theirs = sorted((ours, theirs), key=len)
+    sample = pd.unique(ours[:: -(-len(ours) // 1000)])
+    # Ids are mostly spelled alike, and respelling them all is slow.
+    found = pd.Index(theirs, theirs.dtype).isin(sample)
+    if (share := len(pd.unique(theirs[found])) / len(sample)) > 0.5:
+        return share
+    one, other = (ids.unique() for ids in next(_spellings([ours, theirs])))
+    return np.sum(one.get_indexer(other) >= 0) / min(len(one), len(other))
+
+
 def _sample_numbers(ids: dict[View, np.ndarray]) -> list[np.ndarray]:
     """For each view, the (rows,) sample of each row. Samples count from 0 as they first appear."""
     for view, values in ids.items():
@@ -76,12 +93,17 @@ def _sample_numbers(ids: dict[View, np.ndarray]) -> list[np.ndarray]:
     return numbers
 
 
-def named_keys(view: View) -> list[str]:
+def named_keys(view: Any) -> list[str]:
+    """The keys of a view or table, less unnamed row numbers."""
     return [name for name in view.keys if name != UNNAMED]
 
 
 def _counts_rows(ids: np.ndarray) -> bool:
     return ids.dtype.kind == "i" and ids[0] in (0, 1) and bool(np.all(np.diff(ids) == 1))
+
+
+def _joined(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return (one.astype(str) + " " + other.astype(str)).astype(object)
 
 
 def _named_ids(views: Sequence[View]) -> dict[View, np.ndarray]:
@@ -91,15 +113,25 @@ def _named_ids(views: Sequence[View]) -> dict[View, np.ndarray]:
         return {}
     common = [key for key in named_keys(named[0]) if all(key in view.keys for view in named)]
 
-    def first(view: View, n_keys: int) -> np.ndarray:
-        columns = [view.keys[key] for key in (common or named_keys(view))[:n_keys]]
-        return reduce(lambda a, b: (a.astype(str) + " " + b.astype(str)).astype(object), columns)
+    def fewest(keys: list[str]) -> tuple[dict[View, np.ndarray], bool]:
+        for n_keys in range(1, (len(keys) or max(len(view.keys) for view in named)) + 1):
+            ids = {
+                view: reduce(_joined, [view.keys[k] for k in (keys or named_keys(view))[:n_keys]])
+                for view in named
+            }
+            if all(pd.Index(values).is_unique for values in ids.values()):
+                return ids, True
+        return ids, False
 
-    most = len(common) or max(len(view.keys) for view in named)
-    for n_keys in range(1, most + 1):
-        ids = {view: first(view, n_keys) for view in named}
-        if n_keys < most and all(pd.Index(values).is_unique for values in ids.values()):
-            break
+    if len(common) == 1 == max(len(named_keys(view)) for view in named):
+        return {view: view.keys[common[0]] for view in named}
+    ids, is_unique = fewest(common)
+    if common and not is_unique:
+        # The views may share 'visit', and each have its own name for the sample's id.
+        own, is_unique = fewest([])
+        first, *others = own.values()
+        if is_unique and all(overlap(first, values) > 0.5 for values in others):
+            return own
     return ids
 
 
@@ -116,7 +148,7 @@ def _with_row_numbers(views: Sequence[View], ids: dict[View, np.ndarray]) -> dic
             raise InputError(
                 f"{telling[0].origin} has unnamed row numbers {some(telling[0].keys[UNNAMED], 3)}, "
                 f"but {view.origin} counts its rows in order. Name that column or index 'id' in "
-                f"both to join by it, {_OR_POSITION}"
+                f"both to join by it, {OR_POSITION}"
             )
     return {view: view.keys[UNNAMED] for view in numbered}
 
@@ -132,7 +164,7 @@ def _check_distinct(view: View, ids: np.ndarray) -> None:
     if len(repeated):
         raise InputError(
             f"{view.origin} has duplicate ids ({some(repeated)}). Remove the repeats, name the "
-            f"columns that identify a row as id_column, {_OR_POSITION}"
+            f"columns that identify a row as id_column, {OR_POSITION}"
         )
 
 
@@ -147,15 +179,22 @@ def _same_order(ids: dict[View, np.ndarray]) -> bool:
         if not all(key.startswith(CHOSEN) for other in ids for key in named_keys(other)):
             raise InputError(
                 f"The ids of {' and '.join(other.origin for other in ids)} count the rows, some "
-                f"from 0 and some from 1. Name the id_column to join by it, {_OR_POSITION}"
+                f"from 0 and some from 1. Name the id_column to join by it, {OR_POSITION}"
             )
     if not all(np.array_equal(first, values) for values in ids.values()):
         return False
-    # A few repeats are a fault; many are a subject or trial, whose rows follow in order.
-    if named_keys(view) and len(pd.unique(first)) > len(first) / 2:
+    n_distinct = len(pd.unique(first))
+    # A few repeats are a fault, unless they are subjects; many are trials, with rows in order.
+    if named_keys(view) and n_distinct > len(first) / 2:
         _check_filled(view, first)
-        _check_distinct(view, first)
-    return True
+        if not names_subjects(named_keys(view)[0]):
+            _check_distinct(view, first)
+    return n_distinct == len(first) or all(
+        np.array_equal(*(comparable(part.keys[key]) for part in (one, other)))
+        for one, other in combinations(ids, 2)
+        for key in named_keys(one)
+        if key in other.keys and one.keys[key] is not other.keys[key]
+    )
 
 
 def _join(ids: dict[View, np.ndarray], n_views: int) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -174,12 +213,16 @@ def _join(ids: dict[View, np.ndarray], n_views: int) -> tuple[np.ndarray, list[n
     found = places >= 0
     for number, (view, values) in enumerate(ids.items()):
         others = np.delete(found[:n_views], number, 0) if number < n_views else found[:n_views]
-        if len(others) and not (found[number] & others.any(0)).any():
-            other = next(other for other in ids if other is not view)
+        n_shared = np.sum(found[number] & others.any(0))
+        other = next((other for other in ids if other is not view), view)
+        # Columns of numbers under different names, such as a dose and a day, meet by chance.
+        ours, theirs = {*named_keys(view)}, {*named_keys(other)}
+        is_chance = values.dtype.kind != "O" and bool(ours and theirs) and not ours & theirs
+        if len(others) and n_shared <= is_chance * min(len(values), len(ids[other])) / 2:
             raise InputError(
                 f"{view.origin} ({some(values, 2)}) and {other.origin} ({some(ids[other], 2)}) "
-                f"have no ids in common. Write them alike, set id_column or samples_in, "
-                f"{_OR_POSITION}"
+                f"have {'few' if n_shared else 'no'} ids in common. Write them alike, set "
+                f"id_column or samples_in, {OR_POSITION}"
             )
         if not found[number].all():
             lacking = row_ids[~found[number]]
@@ -211,6 +254,6 @@ def match_rows(
         raise InputError(
             f"{without[0].origin} has no ids, and those of "
             f"{' and '.join(part.origin for part in ids)} differ in order or number, so its rows "
-            f"could follow either. Give it ids, {_OR_POSITION}"
+            f"could follow either. Give it ids, {OR_POSITION}"
         )
     return _join(ids, len(views))

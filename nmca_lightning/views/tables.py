@@ -3,26 +3,35 @@
 import re
 from collections.abc import Collection, Sequence
 from functools import cache
-from itertools import permutations
 
 import numpy as np
 import pandas as pd
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
-from nmca_lightning.views.cells import is_missing, role_of, to_number, words
+from nmca_lightning.views.cells import is_missing, to_number
+from nmca_lightning.views.names import (
+    could_be_count,
+    identifies,
+    names_samples,
+    names_subjects,
+    role_of,
+    words,
+)
+from nmca_lightning.views.pairing import named_keys
 from nmca_lightning.views.view import CHOSEN, UNNAMED, View
 
 _NUMERIC = "fiubc"
 _DRESSED_NUMBER = re.compile(r"[^\w\s]{0,2} ?\d[\d.,]* ?[^\w\s]?")
 # In fewer rows, a channel could step evenly or avoid repeats by chance.
-_MIN_TELLING_ROWS = 8
+MIN_TELLING_ROWS = 8
 
 
 def as_ids(column: pd.Series | pd.Index) -> np.ndarray:
     """(rows,) whole numbers, floats or trimmed text; a missing id is NaN or empty."""
     if column.dtype.kind in "iu" and not column.hasnans:
-        return np.asarray(column.to_numpy(), np.int64)
+        is_signed = not len(column) or column.max() < 2**63
+        return np.asarray(column.to_numpy(), np.int64) if is_signed else as_ids(column.astype(str))
     if column.dtype.kind in "iuf":
         values = column.to_numpy(np.float64, na_value=np.nan)
         return values.astype(np.int64) if _is_whole(values) else values
@@ -39,9 +48,13 @@ def index_keys(index: pd.Index) -> dict[str, np.ndarray]:
     return keys
 
 
+def _plain(name: str) -> str:
+    return words(name).replace(" ", "")
+
+
 def _key_name(name: str, ids: np.ndarray) -> str:
     if role_of(name) != "row number":
-        return words(name).replace(" ", "")
+        return _plain(name)
     return UNNAMED if ids.dtype.kind == "i" else "name"
 
 
@@ -51,10 +64,18 @@ def _is_whole(values: np.ndarray) -> bool:
 
 def _steps_evenly(ids: np.ndarray) -> bool:
     """Whether the values rise in equal steps, but for a few jumps."""
-    if len(ids) < _MIN_TELLING_ROWS:
+    if len(ids) < MIN_TELLING_ROWS:
         return len(ids) > 3 and ids[0] in (0, 1) and bool(np.all(np.diff(ids) == 1))
     steps = np.diff(ids)
     return bool(steps.min() > 0 and np.mean(np.isclose(steps, np.median(steps), 0.01, 0)) > 0.8)
+
+
+def _is_clock(ids: np.ndarray) -> bool:
+    """Whether the values never fall, or rise in equal steps between restarts."""
+    steps = np.diff(ids)
+    return (
+        bool(np.all(steps >= 0)) or np.isclose(steps, abs(np.median(steps)), 0.01, 0).mean() > 0.8
+    )
 
 
 class Table:
@@ -66,6 +87,7 @@ class Table:
         decimal: The decimal mark of numbers held as text.
         missing: Further text that marks a missing value.
         indexed: Whether the frame's index came with the data.
+        channels: Names that a fitted model knows as channels, which are therefore no ids.
     """
 
     def __init__(
@@ -77,69 +99,112 @@ class Table:
         decimal: str = ".",
         missing: Collection[str] = (),
         indexed: bool = False,
+        channels: Collection[str] = (),
     ) -> None:
         self.frame, self.names, self.origin = frame, names, origin
-        self.decimal, self.missing = decimal, missing
+        self.decimal, self.missing, self.channels = decimal, missing, set(channels)
         self.kinds = [dtype.kind for dtype in frame.dtypes]
-        self.keys: dict[str, np.ndarray] = {}
+        self.has_chosen_ids = bool(id_columns)
+        self.keys = index_keys(frame.index) if indexed and not id_columns else {}
+        # What the user calls each key.
+        self.titles = dict(zip(self.keys, map(str, frame.index.names), strict=False))
         self.id_columns: list[int] = []
-        self._ids = cache(lambda column: as_ids(frame.iloc[:, column]))
+        self._is_told_apart = False
+        self.ids = cache(lambda column: as_ids(frame.iloc[:, column]))
+        self._places = cache(lambda: {_plain(name): c for c, name in enumerate(names or [])})
         for column in id_columns:
-            self._add_key(column, f"{CHOSEN}{len(self.keys)}")
+            self.take(column, f"{CHOSEN}{len(self.keys)}")
         if not id_columns and frame.size:
             self._find_keys()
-            index = index_keys(frame.index) if indexed else {}
-            self.keys = index | self.keys
 
     def title(self, column: int) -> str:
         return self.names[column] if self.names else f"column {column + 1}"
 
-    def _add_key(self, column: int, name: str) -> None:
-        ids = self._ids(column)
-        self.keys.setdefault(_key_name(name, ids), ids)
-        self.id_columns.append(column)
+    def named(self, name: str) -> np.ndarray:
+        """(rows,) the key or column of this name, as ids."""
+        key = _plain(name)
+        return self.keys[key] if key in self.keys else self.ids(self._places()[key])
 
-    def _take_for_ids(self, column: int) -> None:
-        self._add_key(column, self.title(column))
-        if self.kinds[column] in _NUMERIC:
-            notify(f"{self.origin}: took {self.title(column)!r} for ids, so it is not a channel")
+    def has(self, name: str) -> bool:
+        return bool(key := _plain(name)) and (key in self.keys or key in self._places())
+
+    def take(self, column: int | str, key: str | None = None) -> None:
+        """Make a column, given by position or name, one of the ids."""
+        place = self._places().get(_plain(column)) if isinstance(column, str) else column
+        if place is not None and place not in self.id_columns:
+            key = _key_name(key or self.title(place), self.ids(place))
+            if key == UNNAMED or key not in self.keys:
+                self.keys[key], self.titles[key] = self.ids(place), self.title(place)
+            self.id_columns.append(place)
+
+    def tells_rows_apart(self) -> bool:
+        # Keys are only ever added, so a yes stays true.
+        if not self._is_told_apart and (keys := [self.keys[key] for key in named_keys(self)]):
+            columns = [pd.Index(ids, ids.dtype) for ids in keys]
+            self._is_told_apart = columns[0].is_unique or (
+                len(keys) > 1 and pd.MultiIndex.from_arrays(columns).is_unique
+            )
+        return self._is_told_apart
 
     def _find_keys(self) -> None:
-        roles = [role_of(name) for name in self.names] if self.names else [None] * len(self.kinds)
-        for wanted in ("id", "time", "row number"):
-            for column in (column for column, role in enumerate(roles) if role == wanted):
+        free = [c for c in range(len(self.kinds)) if self.title(c) not in self.channels]
+        roles = {c: role_of(self.title(c)) for c in free}
+        for wanted in ("id", "subject", "time", "row number"):
+            for column in (column for column, role in roles.items() if role == wanted):
                 if self._fits_role(column, wanted):
-                    self._add_key(column, self.title(column))
-        for column, kind in enumerate(self.kinds):
+                    self.take(column)
+        for column, role in roles.items():
             at_edge = column in (0, len(self.kinds) - 1) and len(self.kinds) > 1
-            suspect = (at_edge or kind not in _NUMERIC) and column not in self.id_columns
-            if suspect and self._looks_like_ids(column):
-                self._take_for_ids(column)
+            suspect = self.kinds[column] not in _NUMERIC or (at_edge and role != "rank")
+            if suspect and column not in self.id_columns and self._looks_like_ids(column):
+                self.take(column)
 
     def _fits_role(self, column: int, role: str) -> bool:
         """A name is not enough: 'ID' may be a diameter, 'time' a duration and 'NO' a gas."""
-        ids = self._ids(column)
+        ids, name = self.ids(column), words(self.title(column))
+        if role == "subject" or names_samples(name):
+            return names_samples(name) and not pd.isna(ids).all()
         if ids.dtype.kind == "O":
             return True
         if role == "time":
-            return column == 0 or bool(np.all(np.diff(ids) > 0))
+            is_date = name.startswith(("date", "timestamp"))
+            return (column == 0 and (is_date or _is_clock(ids))) or bool(np.all(np.diff(ids) > 0))
+        if role == "id" and could_be_count(name):
+            return ids.dtype.kind == "i" and ids[0] < ids[-1] and _is_clock(ids)
         if role == "id":
             return not np.isnan(ids).all() and _is_whole(ids[~np.isnan(ids)])
-        is_nameless = column == 0 and words(self.title(column)) in ("", "unnamed 0")
+        is_nameless = column == 0 and name in ("", "unnamed 0")
         return ids.dtype.kind == "i" and (is_nameless or _steps_evenly(np.sort(ids)))
 
     def _looks_like_ids(self, column: int) -> bool:
-        ids = self._ids(column)
+        ids, name = self.ids(column), self.title(column)
         if ids.dtype.kind == "i":
-            return _steps_evenly(np.sort(ids))
+            is_gene_number = role_of(name) == "feature" and words(name).endswith("id")
+            return _steps_evenly(ids) or (column == 0 and is_gene_number)
         if ids.dtype.kind == "f":
             return column == 0 and _steps_evenly(ids)
-        if any(name != UNNAMED for name in self.keys):
+        if named_keys(self):
             return False
         n_distinct = len(set(ids))
         varied = n_distinct == len(ids) or (column == 0 and n_distinct > len(ids) / 2)
-        is_padded = any(re.fullmatch(r"0\d+", text) for text in ids[:100])
-        return varied and (is_padded or 2 * sum(map(self._is_numeric, ids[:100])) < len(ids[:100]))
+        is_code = any(re.fullmatch(r"0\d+|\d{19,}", text) for text in ids[:100])
+        return varied and (is_code or 2 * sum(map(self._is_numeric, ids[:100])) < len(ids[:100]))
+
+    def _groups(self) -> dict[str, np.ndarray]:
+        """The id columns that would group rows if they repeat, those of subjects first."""
+        titles = {key: self.titles[key] for key in named_keys(self)}
+        found = {
+            "index" if title == "None" else title: self.keys[key]
+            for key, title in titles.items()
+            if role_of(title) in ("id", "subject") or title not in (self.names or [])
+            if role_of(title) not in ("time", "occasion", "feature")
+        }
+        for column in (c for c, kind in enumerate(self.kinds) if kind == "O"):
+            if role_of(title := self.title(column)) == "id" and names_subjects(title):
+                found[title] = self.ids(column)
+        if self.has_chosen_ids and len(self.id_columns) > 1:
+            found.setdefault(self.title(self.id_columns[0]), self.ids(self.id_columns[0]))
+        return dict(sorted(found.items(), key=lambda item: not names_subjects(item[0])))
 
     def _is_numeric(self, text: str) -> bool:
         return to_number(text, self.decimal) is not None or bool(_DRESSED_NUMBER.fullmatch(text))
@@ -167,6 +232,20 @@ class Table:
             "as missing, or choose the columns to read"
         )
 
+    def _check_not_long(self, values: int, text: Sequence[int]) -> None:
+        """Refuse one column of numbers beside words that each occur once for every id."""
+        keys = pd.DataFrame({key: self.keys[key] for key in named_keys(self)})
+        keys = keys.assign(**{str(c): self.ids(c) for c in text if identifies(self.title(c))})
+        n_ids = len(keys.drop_duplicates()) if text else 0
+        for column in text if 0 < n_ids < len(keys) else ():
+            cells = keys.assign(**{"": self.ids(column)})
+            if not cells.duplicated().any() and n_ids * cells[""].nunique() < 2 * len(cells):
+                raise InputError(
+                    f"{self.origin} may be a long table. If each {self.title(column)!r} is a "
+                    f"channel, name that column 'feature'; if {self.title(values)!r} is the only "
+                    "channel, choose it alone"
+                )
+
     def other_columns(self, taken: Collection[int] = ()) -> list[int]:
         return [c for c in range(len(self.kinds)) if c not in self.id_columns and c not in taken]
 
@@ -179,8 +258,13 @@ class Table:
         kept = [c for c in columns if c not in unused]
         if not kept:
             raise InputError(f"{self.origin} has no column of numbers besides ids and labels")
+        if len(kept) == 1 and not chosen:
+            self._check_not_long(kept[0], sorted(unused))
+        named = [t for c in self.id_columns if c not in kept and words(t := self.title(c))]
+        if named and not self.has_chosen_ids and not chosen:
+            notify(f"{self.origin}: took {some(named, 20)} for ids, not channels")
         if unused:
-            titles = some([self.title(c) for c in sorted(unused)])
+            titles = some([self.title(c) for c in sorted(unused)], 20)
             notify(f"{self.origin}: left out {titles}, as text and labels are not channels")
         if any(self.kinds[c] == "c" for c in kept):
             raise InputError(f"{self.origin} holds complex numbers")
@@ -195,22 +279,12 @@ class Table:
         single = all(dtype == np.float32 for dtype in frame.dtypes)
         values = frame.to_numpy(np.float32 if single else np.float64)
         channels = [self.names[c] for c in kept] if self.names else None
-        return View(values, name, self.origin, channels, self.keys)
+        corner = next((self.titles[key] for key in named_keys(self)), "")
+        column_ids = None if channels is None else np.array(channels, object)
+        return View(
+            values, name, self.origin, channels, self.keys, self._groups(), corner, column_ids
+        )
 
     def column(self, name: str, column: int) -> View:
         """One column as it is, for labels or groups."""
-        return View(self._ids(column), name, self.origin, keys=self.keys)
-
-
-def find_shared_ids(tables: Sequence[Table]) -> None:
-    """Take first columns for ids where two tables hold the same distinct whole numbers there."""
-    firsts = {t: t._ids(0) for t in tables if len(t.frame) >= _MIN_TELLING_ROWS and t.kinds}
-    whole = [table for table, ids in firsts.items() if ids.dtype.kind == "i"]
-    for table, other in permutations(whole, 2):
-        if set(table.keys) - {UNNAMED} or 0 in table.id_columns:
-            continue
-        mine, theirs = pd.unique(firsts[table]), pd.unique(firsts[other])
-        needed = 0.5 if words(table.title(0)) == words(other.title(0)) else 0.9
-        shared = np.isin(mine, theirs).sum() / min(len(table.frame), len(other.frame))
-        if len(mine) > 0.9 * len(table.frame) and shared > needed:
-            table._take_for_ids(0)
+        return View(self.ids(column), name, self.origin, keys=self.keys)

@@ -21,6 +21,10 @@ class View:
         origin: What messages call it: the file and the place in it.
         channels: The columns' names, where known.
         keys: The (rows,) columns that could identify rows, by name, the likeliest first.
+        groups: The (rows,) id columns that may repeat, by title, the likeliest group first.
+        corner: The title of the column or index that names the rows.
+        column_ids: (channels,) ids for the columns, should those be the samples.
+        codes: Numbers that the file declares to stand for a missing value.
     """
 
     values: Any = field(repr=False)
@@ -28,6 +32,10 @@ class View:
     origin: str
     channels: list[str] | None = field(default=None, repr=False)
     keys: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    groups: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    corner: str = field(default="", repr=False)
+    column_ids: np.ndarray | None = field(default=None, repr=False)
+    codes: tuple[float, ...] = field(default=(), repr=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,6 +45,9 @@ class View:
     def row_ids(self) -> np.ndarray:
         named = [ids for name, ids in self.keys.items() if name != UNNAMED]
         return named[0] if named else self.keys.get(UNNAMED, np.arange(len(self)))
+
+    def channel(self, column: int) -> str:
+        return self.channels[column] if self.channels else str(column)
 
     def __len__(self) -> int:
         return self.shape[0]

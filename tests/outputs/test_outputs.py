@@ -1,5 +1,7 @@
 import csv
 import io
+import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -50,6 +52,45 @@ class TestEachFormat:
             writer.write(IDS, {"shared": SHARED})
             raise KeyboardInterrupt
         assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+FULL_DISK = """
+import resource, numpy as np
+from nmca_lightning.errors import InputError
+from nmca_lightning.outputs import TableWriter
+for limit in (0, 3_000, 100_000, 400_000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+    for name in ("out.csv", "new/out.npz", "out.h5"):
+        for ids in (np.arange(10_000), np.arange(10_000).astype(str)):
+            try:
+                with TableWriter(name, 20_000) as writer:
+                    for _ in range(2):
+                        writer.write(ids, {"shared": np.full((10_000, 3), 1 / 3)})
+            except InputError as error:
+                print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file sizes")
+def test_a_full_disk_gives_one_line_and_leaves_nothing(tmp_path):
+    done = subprocess.run([sys.executable, "-c", FULL_DISK], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [line[:15] for line in done.stdout.splitlines()] == ["Cannot write in"] * 24
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_next_write_removes_what_a_killed_run_left_and_nothing_else(tmp_path):
+    program = "from nmca_lightning.outputs import *\nwith TableWriter('a.csv', 1): input('go\\n')"
+    (tmp_path / ".nmca-notes").mkdir()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as run:
+        run.stdout.readline()
+        write("b.csv")
+        assert len(list(tmp_path.glob(".nmca-*"))) == 2
+        run.kill()
+        run.wait()
+    write("c.csv")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".nmca-notes", "b.csv", "c.csv"]
 
 
 def test_refuses_existing_files_and_unknown_suffixes(tmp_path):

@@ -74,6 +74,42 @@ def test_a_list_of_evoked_is_one_recording(raw):
     np.testing.assert_array_equal(out[1].data, evokeds[1].get_data("eeg"))
 
 
+def test_standard_errors_are_not_rows(raw, caplog):
+    epochs = epochs_of(raw)
+    evokeds = [epochs.standard_error(), epochs.average()]
+    mne.write_evokeds("x-ave.fif", evokeds)
+    for source in (evokeds, "x-ave.fif"):
+        eeg = MNEViews(source).data.views[1]
+        np.testing.assert_allclose(eeg.T, evokeds[1].get_data("eeg"), rtol=1e-5)
+    assert "left out the standard errors" in caplog.text
+    with pytest.raises(InputError, match="only standard errors"):
+        MNEViews(evokeds[0]).load()
+
+
+@pytest.mark.parametrize("date", [None, 10**9])
+def test_parts_of_a_recording_that_start_apart_are_refused(raw, date):
+    raw.set_meas_date(date)
+    early, late = raw.copy().crop(0, 10).pick("mag"), raw.copy().crop(2, 12).pick("eeg")
+    with pytest.raises(InputError, match=r"starts 0\.5 s into.* 2\.5 s"):
+        MNEViews([early, late]).load()
+    assert (
+        len(MNEViews([mne.io.RawArray(r.get_data(), r.info) for r in (early, late)]).data) == 1001
+    )
+    alike = np.c_[EVENTS[:, :2], [1] * 20]
+    epochs = [mne.Epochs(raw, events, baseline=None) for events in (alike[:-2], alike[2:])]
+    with pytest.raises(InputError, match="number the same events differently"):
+        MNEViews(epochs, "eeg").load()
+
+
+@pytest.mark.parametrize("name", ["x_raw.fif", "x_raw.fif.gz"])
+def test_unprocessed_maxshield_data_names_the_remedy(raw, name):
+    info = mne.Info(raw.info, maxshield=True)
+    mne.io.RawArray(SIGNALS, info).save(name)
+    with pytest.raises(InputError, match=r"MaxShield.*maxwell_filter"):
+        read_views(name)
+    assert len(MNEViews(mne.io.read_raw(name, allow_maxshield="yes")).data) == 2000
+
+
 def test_separate_recordings_pair_by_trial_or_are_refused(raw):
     one, other = (epochs_of(raw).load_data().drop(dropped) for dropped in ([2], [11]))
     data = MNEViews([one, other], "eeg").data

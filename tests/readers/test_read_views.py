@@ -225,6 +225,69 @@ def test_files_of_arrays(stream_above_mb):
     assert (list(data.row_ids), list(data.labels)) == (IDS, list(range(20)))
 
 
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_a_hidden_sheet_is_left_out_unless_named(state, caplog):
+    with pd.ExcelWriter("a.xlsx") as book:
+        for name, table in {"Genes": TABLE, "Old": TABLE**2, "Lipids": PARTNER}.items():
+            table.to_excel(book, sheet_name=name)
+        book.sheets["Old"].sheet_state = state
+    assert_views(read_views("a.xlsx"), A, B)
+    assert "hidden sheets 'Old'" in caplog.text
+    np.testing.assert_allclose(read_views(["a.xlsx:Lipids", "a.xlsx:old"])[1], A**2)
+
+
+@pytest.mark.parametrize("stream_above_mb", [0, 256])
+@pytest.mark.parametrize("mark", ["_FillValue", "missing_value", "fillvalue"])
+def test_a_declared_fill_value_is_missing(mark, stream_above_mb):
+    counts = np.where(A > 2000, -1, A // 100 + 99).astype(np.int16)
+    with h5py.File("a.h5", "w") as file:
+        file["b"] = B
+        own = file.create_dataset("a", data=counts.T, fillvalue=-(mark == "fillvalue"))
+        own.attrs[mark] = np.int16([-1])
+    views = read_views("a.h5", stream_above_mb=stream_above_mb, min_views=1)
+    assert_views(views, np.where(counts < 0, np.nan, counts), B)
+
+
+def test_ids_of_fixed_length_beyond_ascii_and_a_vector_as_a_view():
+    names = [f"Zoë {n} 鼠" for n in range(20)]
+    ids = np.array([name.encode() for name in names])
+    with h5py.File("a.h5", "w") as file:
+        file.update({"x": A, "ids": ids})
+    np.savez("b.npz", score=B[::-1, 0], ids=ids[::-1])
+    views = read_views(["a.h5", "b.npz"])
+    assert_views(views, A, B[:, :1])
+    assert list(views[0].row_ids) == names
+
+
+def test_a_vector_of_subjects_gives_groups():
+    np.savez("a.npz", a=A, b=B, subject=np.arange(20) // 4)
+    assert list(read_views("a.npz").data.groups) == [n // 4 for n in range(20)]
+
+
+def test_matlab_functions_and_strings_are_left_out_and_named(caplog):
+    samples = Path(scipy.io.__file__).parent / "matlab/tests/data"
+    scipy.io.savemat("plain.mat", {"left": A, "right": B})
+    # After its header of 128 bytes, a version 5 file is one variable after another.
+    variables = Path("plain.mat").read_bytes()[128:]
+    save("v5.mat", (samples / "some_functions.mat").read_bytes() + variables)
+    with h5py.File("v73.mat", "w", userblock_size=512) as file:
+        for name, values in {"a": A.T, "b": B.T, "note": np.ones((4, 6), np.uint32)}.items():
+            file[name] = values
+            file[name].attrs["MATLAB_class"] = np.bytes_("string" if name == "note" else "double")
+        file["note"].attrs["MATLAB_object_decode"] = 3
+    for path, name in (("v5.mat", "parabola"), ("v73.mat", "note")):
+        assert_views(read_views(path), A, B)
+        assert f"left out {name!r}, a MATLAB" in caplog.text
+
+
+def test_a_likely_code_can_be_read_but_not_fitted():
+    np.savez("a.npz", a=np.where(A > 2000, -9999, np.abs(A)), b=B)
+    assert np.min(read_views("a.npz")[0]) == -9999
+    with pytest.raises(InputError, match="set missing to -9999"):
+        FileViews("a.npz").load()
+    assert np.nanmin(FileViews("a.npz", missing=-9999).load().views[0]) >= 0
+
+
 @pytest.mark.parametrize(
     ("shapes", "outcome"),
     [
@@ -254,10 +317,10 @@ def test_reordered_features_by_samples_tables():
     TABLE.T.to_csv("a.csv")
     PARTNER.T.iloc[:, ::-1].to_csv("b.csv")
     assert_views(read_views(["a.csv", "b.csv"]), A, B)
-    TABLE.T.iloc[:1].to_csv("b.csv")
+    (TABLE.T.iloc[:1] ** 2).to_csv("b.csv")
     with pytest.raises(InputError, match="rows or columns"):
         read_views(["a.csv", "b.csv"])
-    assert_views(read_views(["a.csv", "b.csv"], samples_in="columns"), A, A[:, :1])
+    assert_views(read_views(["a.csv", "b.csv"], samples_in="columns"), A, A[:, :1] ** 2)
 
 
 def test_ids_under_any_name_and_from_either_origin():

@@ -77,7 +77,7 @@ def test_columns_named_like_ids_may_be_measurements():
         ([X, np.where(X > 1, np.inf, X)], {}, "view1 holds infinite"),
         ([X, X * np.nan], {}, "view1 holds no values"),
         ([X, X * 1j], {}, "complex"),
-        ([X, X[:, 0]], {}, "shape"),
+        ([X, X[:, :0]], {}, "shape"),
         (
             [X, frame().astype(object).replace(X[4, 1], "oops")],
             {},
@@ -105,7 +105,7 @@ def test_position_decides_when_asked_or_when_ids_say_no_more():
 
 
 def test_gaps_pass_on_and_are_counted(caplog):
-    a, b, c = X.copy(), X.copy(), X.copy()
+    a, b, c = X**3, X.copy(), np.exp(X)
     a[[0, 1]], b[1], c[5, 2] = np.nan, -200, -200
     data = pair_views([a, b, c], groups=range(12), sources=X, missing=[-200])
     assert list(data.row_ids) == list(data.groups) == [0, *range(2, 12)]
