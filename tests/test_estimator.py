@@ -140,7 +140,7 @@ def test_a_constant_channel_is_ignored(fitted, views):
         (lambda x, y: [x[:8], y[:8]], "Too few rows"),
         (lambda x, y: [x, np.ones_like(y)], "view1 has collapsed"),
         (lambda x, y: [x, y * np.nan], "No row has two views"),
-        (lambda x, y: [x, y[:, 0]], "view1 has shape"),
+        (lambda x, y: [x, y[:, :0]], "view1 has shape"),
         (lambda x, y: [x], "two or more views"),
     ],
     ids=["unequal", "infinite", "narrow", "short", "constant", "empty", "flat", "alone"],

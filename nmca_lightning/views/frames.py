@@ -8,7 +8,7 @@ import pandas as pd
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
-from nmca_lightning.views.names import identifies, role_of
+from nmca_lightning.views.names import identifies, role_of, words
 
 Names = list[str] | None
 
@@ -68,7 +68,9 @@ def _long_columns(table: pd.DataFrame) -> tuple[list[str], str, str] | None:
     values = [c for c in table if role_of(c) == "value"]
     if values and not features:
         # 'name' and 'key' are what R's pivot_longer and gather call the features.
-        features = [c for c in table if c.casefold() in ("name", "key")] or text[-1:]
+        features = [c for c in table if c.casefold() in ("name", "key")] or text[-1:] * (
+            words(values[0]) == "value"
+        )
     values = values or [c for c in numeric if c not in features]
     if not features or len(values) != 1:
         return None

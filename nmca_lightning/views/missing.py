@@ -46,7 +46,7 @@ def likely_code(view: View) -> str | None:
             is_telling = code < 0 or code > _HUGE or (count > 2 and np.ptp(rest) > 0)
             if is_telling and (is_far or code < 0 <= rest.min()):
                 found[float(str(extremes[column]))] += count
-    if not found or found.total() < 2:
+    if max(found.values(), default=0) < 2:
         return None
     code, count = found.most_common(1)[0]
     shown = repr(code).removesuffix(".0")

@@ -46,15 +46,19 @@ def _best_flips(views: Sequence[View], flip_first: bool) -> tuple[float, list[bo
 def flips_by_names(views: Sequence[View]) -> list[bool] | None:
     """Which views to turn so that their ids meet; None where ids do not settle it."""
     counts, as_stored = {len(view) for view in views}, [False] * len(views)
-    if not all(map(named_keys, views)) and not all(view.keys for view in views):
-        return as_stored if len(counts) == 1 and any(map(named_keys, views)) else None
-    if not any(map(named_keys, views)) and len(counts) == 1:
+    features = [role_of(view.corner) == "feature" for view in views]
+    if len(counts) == 1 and not all(map(named_keys, views)):
+        if any(features) and len({view.shape for view in views}) == 1:
+            raise ambiguous(views)
+        is_square = [view.shape[1] in counts for view in views]
+        flips = [bool(flip) for flip in np.logical_and(features, is_square)]
+        return flips if any(map(named_keys, views)) else None
+    if not all(view.keys for view in views):
         return None
     by_columns, turned = _best_flips(views, True)
     if not by_columns and not any(_across(views[0], view) for view in views[1:]):
         return as_stored
     by_rows, kept = _best_flips(views, False)
-    features = [role_of(view.corner) == "feature" for view in views]
     for share, flips in ((by_rows, kept), (by_columns, turned)):
         if share and any(features) and all(f for f, c in zip(flips, features, strict=True) if c):
             return flips

@@ -2,9 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -98,12 +98,22 @@ def named_keys(view: Any) -> list[str]:
     return [name for name in view.keys if name != UNNAMED]
 
 
-def _counts_rows(ids: np.ndarray) -> bool:
+def counts_rows(ids: np.ndarray) -> bool:
     return ids.dtype.kind == "i" and ids[0] in (0, 1) and bool(np.all(np.diff(ids) == 1))
 
 
 def _joined(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return (one.astype(str) + " " + other.astype(str)).astype(object)
+
+
+def _agree(views: Sequence[View], keys: Iterable[str]) -> bool:
+    """Whether any two views that have one of the keys agree on it, as far as both go."""
+    for key, (one, other) in product(keys, combinations(views, 2)):
+        if key in one.keys and key in other.keys and one.keys is not other.keys:
+            ours, theirs = one.keys[key][: len(other)], other.keys[key][: len(one)]
+            if not np.array_equal(*next(_spellings([ours, theirs]))):
+                return False
+    return True
 
 
 def _named_ids(views: Sequence[View]) -> dict[View, np.ndarray]:
@@ -125,6 +135,10 @@ def _named_ids(views: Sequence[View]) -> dict[View, np.ndarray]:
 
     if len(common) == 1 == max(len(named_keys(view)) for view in named):
         return {view: view.keys[common[0]] for view in named}
+    # Ids that count the rows of every view say no more than position, so other ids outrank them.
+    telling = [key for key in common if not all(counts_rows(view.keys[key]) for view in named)]
+    if telling != common and not _agree(named, telling):
+        common = telling
     ids, is_unique = fewest(common)
     if common and not is_unique:
         # The views may share 'visit', and each have its own name for the sample's id.
@@ -138,13 +152,13 @@ def _named_ids(views: Sequence[View]) -> dict[View, np.ndarray]:
 def _with_row_numbers(views: Sequence[View], ids: dict[View, np.ndarray]) -> dict[View, np.ndarray]:
     """Add unnamed row numbers as ids, where they say more than a row's position does."""
     numbered = [v for v in views if UNNAMED in v.keys and (v not in ids or len(ids) == 1)]
-    telling = [v for v in numbered if v not in ids and not _counts_rows(v.keys[UNNAMED])]
+    telling = [v for v in numbered if v not in ids and not counts_rows(v.keys[UNNAMED])]
     if not telling:
         return ids
     if ids and len(numbered) < len(views):
         return ids | {view: view.keys[UNNAMED] for view in telling}
     for view in numbered:
-        if _counts_rows(view.keys[UNNAMED]) and len(view) == len(telling[0]):
+        if counts_rows(view.keys[UNNAMED]) and len(view) == len(telling[0]):
             raise InputError(
                 f"{telling[0].origin} has unnamed row numbers {some(telling[0].keys[UNNAMED], 3)}, "
                 f"but {view.origin} counts its rows in order. Name that column or index 'id' in "
@@ -173,7 +187,7 @@ def _same_order(ids: dict[View, np.ndarray]) -> bool:
     (view, first), *_ = ids.items()
     if all(other.keys is view.keys for other in ids):
         return True
-    if all(_counts_rows(values) and len(values) == len(first) for values in ids.values()):
+    if all(counts_rows(values) and len(values) == len(first) for values in ids.values()):
         if len({values[0] for values in ids.values()}) == 1 or not all(map(named_keys, ids)):
             return True
         if not all(key.startswith(CHOSEN) for other in ids for key in named_keys(other)):
@@ -189,12 +203,7 @@ def _same_order(ids: dict[View, np.ndarray]) -> bool:
         _check_filled(view, first)
         if not names_subjects(named_keys(view)[0]):
             _check_distinct(view, first)
-    return n_distinct == len(first) or all(
-        np.array_equal(*(comparable(part.keys[key]) for part in (one, other)))
-        for one, other in combinations(ids, 2)
-        for key in named_keys(one)
-        if key in other.keys and one.keys[key] is not other.keys[key]
-    )
+    return n_distinct == len(first) or _agree([*ids], {k for v in ids for k in named_keys(v)})
 
 
 def _join(ids: dict[View, np.ndarray], n_views: int) -> tuple[np.ndarray, list[np.ndarray]]:

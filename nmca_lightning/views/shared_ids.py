@@ -9,7 +9,7 @@ import pandas as pd
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import some
 from nmca_lightning.views.names import identifies, role_of
-from nmca_lightning.views.pairing import OR_POSITION, comparable, named_keys
+from nmca_lightning.views.pairing import OR_POSITION, comparable, counts_rows, named_keys
 from nmca_lightning.views.tables import MIN_TELLING_ROWS, Table
 from nmca_lightning.views.view import UNNAMED
 
@@ -72,7 +72,16 @@ def _namesakes(table: Table, other: Table) -> Iterator[tuple[int, str]]:
 
 
 def _common_keys(table: Table, other: Table) -> list[Pair]:
-    return [(table.keys[key], other.keys[key]) for key in named_keys(table) if key in other.keys]
+    """The ids of both tables, less those that only count the rows of each."""
+    pairs = [(table.keys[key], other.keys[key]) for key in named_keys(table) if key in other.keys]
+    return [pair for pair in pairs if not all(map(counts_rows, pair))]
+
+
+def _is_joined(table: Table, other: Table) -> bool:
+    """Whether ids pair the rows, and say more than their positions do."""
+    if all(any(counts_rows(t.keys[key]) for key in named_keys(t)) for t in (table, other)):
+        return _is_distinct(*_common_keys(table, other))
+    return table.tells_rows_apart() and other.tells_rows_apart()
 
 
 def _take_named(table: Table, other: Table) -> None:
@@ -86,7 +95,8 @@ def _take_named(table: Table, other: Table) -> None:
 
 def _take_numbers(table: Table, other: Table, by_position: bool) -> None:
     """Take a column of distinct whole numbers that the other table holds too, such as 'eid'."""
-    if table.tells_rows_apart() or len(table.kinds) < 2:
+    is_counted = all(counts_rows(table.keys[key]) for key in named_keys(table))
+    if (not is_counted and table.tells_rows_apart()) or len(table.kinds) < 2:
         return
     namesakes, keys = dict(_namesakes(table, other)), named_keys(other)
     if not table.channels and min(len(table.frame), len(other.frame)) < MIN_TELLING_ROWS:
@@ -98,7 +108,9 @@ def _take_numbers(table: Table, other: Table, by_position: bool) -> None:
             continue
         ours, name = table.ids(column), namesakes.get(column)
         theirs = other.named(name) if name else other.keys[keys[0]] if keys else other.ids(0)
-        if ours.dtype.kind != "i" or not (_mostly_distinct(ours) and _mostly_distinct(theirs)):
+        if ours.dtype.kind != "i" or (named_keys(table) and not name):
+            continue
+        if not (_mostly_distinct(ours) and _mostly_distinct(theirs)):
             continue
         if _matched((ours, theirs)) <= (0.5 if name else 0.9) or _is_measured(table, column):
             continue
@@ -160,9 +172,8 @@ def find_shared_ids(tables: Sequence[Table], by_position: bool = False) -> None:
     for table, other in combinations(tables, 2):
         if table.has_chosen_ids or other.has_chosen_ids:
             continue
-        if not (table.tells_rows_apart() and other.tells_rows_apart()):
+        if not _is_joined(table, other):
             _complete_keys(table, other)
         ours, theirs = [t.keys.get(UNNAMED, np.arange(len(t.frame))) for t in (table, other)]
-        is_joined = table.tells_rows_apart() and other.tells_rows_apart()
-        if not (by_position or is_joined) and np.array_equal(ours, theirs):
+        if not by_position and np.array_equal(ours, theirs) and not _is_joined(table, other):
             _check_order(table, other)

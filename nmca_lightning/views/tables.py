@@ -180,7 +180,10 @@ class Table:
         ids, name = self.ids(column), self.title(column)
         if ids.dtype.kind == "i":
             is_gene_number = role_of(name) == "feature" and words(name).endswith("id")
-            return _steps_evenly(ids) or (column == 0 and is_gene_number)
+            if _steps_evenly(ids) and len(self.kinds) > 1:
+                # A table of ranks may be sorted by its first column.
+                return not np.array_equal(ids, np.sort(self.ids(abs(column - 1))))
+            return column == 0 and is_gene_number
         if ids.dtype.kind == "f":
             return column == 0 and _steps_evenly(ids)
         if named_keys(self):

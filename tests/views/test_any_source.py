@@ -89,6 +89,13 @@ def test_visits_in_another_order_within_each_subject_and_some_lost(pair):
     np.testing.assert_array_equal(data.groups, [*SUBJECTS[1:-3], 120])
 
 
+@pytest.mark.parametrize("name", ["id", "line"])
+def test_ids_that_only_count_rows_yield_to_those_that_disagree(pair, name):
+    left, right = (with_columns(table, **IDS["subject and visit"]) for table in (LEFT, RIGHT))
+    tables = left, right.sort_values(["subject", "visit"], ignore_index=True)
+    assert_paired(pair(*(with_columns(table, **{name: range(N)}) for table in tables)))
+
+
 def test_ids_under_two_names_outrank_a_common_visit(pair):
     visit = [1, 2, 3] * 20
     right = with_columns(RIGHT, specimen_id=SAMPLES, visit=visit)
@@ -177,6 +184,7 @@ RANKS = [table.rank().astype(int) for table in (LEFT, RIGHT)]
 MEASURED = {
     "ranks": [LEFT.rank(), RIGHT.rank()],
     "whole ranks, under the same names": [RANKS[0], RANKS[1].set_axis([*"abc"], axis=1)],
+    "sorted ranks": [RANKS[0].sort_values("a", ignore_index=True), RANKS[1]],
     "named ranks": [
         with_columns(LEFT, rank_math=np.arange(1, N + 1)),
         with_columns(RIGHT, rank_sport=RANKS[1]["x"]),
@@ -214,7 +222,7 @@ def test_steps_under_different_names_are_not_joined_where_they_happen_to_meet(pa
         ("sample", "feature", "value"),
         ("plot", "gene_id", "tpm"),
         ("id", "name", "value"),
-        ("mouse", "assay", "count"),
+        ("mouse", "assay", "Value"),
     ],
 )
 def test_long_tables_are_widened(pair, names):
