@@ -25,6 +25,7 @@ from nmca_lightning.prediction import ViewPredictor
 from nmca_lightning.progress import Progress
 from nmca_lightning.views import pair_views
 from nmca_lightning.views.gather import PairedViews, align_views
+from nmca_lightning.views.view import View
 
 Views = Sequence[Any] | ViewSet
 
@@ -46,7 +47,7 @@ def _unmix(model: MultiviewModel, rows: Rows, isa: ISA) -> ISA:
             f"{len(isa.components_)}; lower the n_components of SharedComponents instead"
         )
     weights = torch.from_numpy(isa.components_.T.copy())
-    model.unmixing.set(weights=weights, offsets=torch.from_numpy(isa.mean_) @ weights)
+    model.predictor.unmixing.set(weights=weights, offsets=torch.from_numpy(isa.mean_) @ weights)
     model.record.groups = [[int(member) for member in group] for group in isa.groups_]
     return isa
 
@@ -60,7 +61,8 @@ class SharedComponents(BaseEstimator):
     Args:
         n_components: K, or ``"auto"`` for as many as hold on held-out rows, which may be none.
             By default half the narrowest view's width, and at most 10.
-        model: "spline", "nmca", "dcca", "dccae", "dgcca", "cca", "kcca" or "pca".
+        model: "spline", "nmca", "dcca", "dccae", "dgcca", "cca", "kcca", "pca", an installed
+            model's name, or a class of your own.
         random_state: Fixes a trained model's validation rows, weights and batches. Solved models
             use no randomness.
         model_options: Further arguments of the model's class, such as ``{"encoder": "mlp"}``.
@@ -72,7 +74,7 @@ class SharedComponents(BaseEstimator):
         predictor: Fit what ``predict_view`` needs. It takes seconds on thousands of channels.
 
     Attributes:
-        model_: The fitted LightningModule. If K is 0, it has one component all the same.
+        model_: The fitted LightningModule.
         n_components_: K.
         correlations_, p_values_: (K,) from rows that played no part in the fit they judge. They
             describe the directions in falling order of correlation, so those before ISA;
@@ -88,7 +90,7 @@ class SharedComponents(BaseEstimator):
     def __init__(
         self,
         n_components: int | Literal["auto"] | None = None,
-        model: str = "spline",
+        model: str | type[MultiviewModel] = "spline",
         random_state: Any = None,
         model_options: dict[str, Any] | None = None,
         trainer_options: dict[str, Any] | None = None,
@@ -116,6 +118,8 @@ class SharedComponents(BaseEstimator):
 
     def fit(self, views: Views, y: Any = None, groups: Any = None) -> Self:
         """Fit to ``views``. Rows of one of the (rows,) ``groups`` are held out together."""
+        if y is not None:
+            raise InputError("A fit takes no y. Pass subjects or trials by name, as groups=...")
         if isinstance(self.n_components, str) and self.n_components != "auto":
             raise InputError(
                 f"n_components must be a positive whole number or 'auto', not {self.n_components!r}"
@@ -148,7 +152,8 @@ class SharedComponents(BaseEstimator):
         else:
             self.correlations_ = evidence.correlations[:count]
             self.p_values_ = evidence.p_values[:count]
-        self.loadings_ = [table.iloc[:, :count] for table in loadings(model, rows)]
+        model.record.n_found = count
+        self.loadings_ = loadings(model.predictor, rows)
         self._predictor = ViewPredictor(model, rows) if self.predictor else None
         self.n_features_in_ = model.widths
         if hasattr(self, "feature_names_in_"):
@@ -160,8 +165,10 @@ class SharedComponents(BaseEstimator):
     def _apply(self, method: Callable[[list[Any]], list[Any]], views: Views) -> list[Any]:
         """What ``method`` makes of the checked views, given float64 blocks of their rows."""
         check_is_fitted(self)
-        data = align_views(_as_list(views), self.model_.record.names)
-        self.model_.check_data(data)
+        record, views = self.model_.record, _as_list(views)
+        data = align_views(views, record.names)
+        self.model_.predictor.check_data(data)
+        record.check_order([view.name if isinstance(view, View) else None for view in views])
         given = replace(data, views=[view for view in data.views if view is not None], sources=None)
         outputs: list[Any] = []
         with Progress("Predicting", self.progress) as bar:
@@ -180,16 +187,14 @@ class SharedComponents(BaseEstimator):
 
     def transform(self, views: Views) -> list[Any]:
         """Each view's own (rows, K) components; None in, None out."""
-        found = self._apply(lambda block: self.model_(block), views)
-        return [None if own is None else own[:, : self.n_components_] for own in found]
+        return self._apply(lambda block: self.model_(block), views)
 
     def fit_transform(self, views: Views, y: Any = None, groups: Any = None) -> list[Any]:
-        return self.fit(views, groups=groups).transform(views)
+        return self.fit(views, y, groups).transform(views)
 
     def shared(self, views: Views) -> np.ndarray:
         """(rows, K) the best estimate from the views given, weighed by their reliability."""
-        (found,) = self._apply(lambda block: [self.model_.shared(block)], views)
-        return found[:, : self.n_components_]
+        return self._apply(lambda block: [self.model_.shared(block)], views)[0]
 
     def linearize(self, views: Views) -> list[Any]:
         """Each view with its distortion removed, up to each channel's scale and offset."""
@@ -211,7 +216,8 @@ class SharedComponents(BaseEstimator):
             components = [own for own in self.model_(block) if own is not None]
             if len(components) < 2:
                 raise InputError("A score needs two or more views")
-            metric.update(components)
+            if self.n_components_:
+                metric.update(components)
             return []
 
         self._apply(update, views)

@@ -11,7 +11,6 @@ from nmca_lightning.data.order import looks_serial
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.inspection.loadings import bounded, flat_arrays, linearized_arrays
-from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.notices import some
 from nmca_lightning.numerics.columns import Scale, known_mean
 
@@ -177,7 +176,8 @@ class ViewPredictor:
     """
 
     @torch.no_grad()
-    def __init__(self, model: MultiviewModel, rows: Rows, forget: bool = True) -> None:
+    def __init__(self, model: Any, rows: Rows, forget: bool = True) -> None:
+        model = getattr(model, "predictor", model)
         self.model, self.names, sample = model, rows.data.names, bounded(rows)
         views, folds = [view.double() for view in sample.take().views], sample.folds().numpy()
         raw, straight = flat_arrays(views), linearized_arrays(model, views)
@@ -207,7 +207,7 @@ class ViewPredictor:
 
     def _features(self, views: Sequence[Any]) -> tuple[list[list[np.ndarray]], np.ndarray]:
         """Each view's raw and linearized features, and the (views, rows, K) components."""
-        components, features = self.model.predict_views(views)[1:].cpu().numpy(), []
+        components, features = self.model.aligned(views).cpu().numpy(), []
         for own, raw, straight, (raw_axes, straight_axes) in zip(
             components,
             flat_arrays(views),
@@ -270,4 +270,4 @@ class ViewPredictor:
         values = np.where(
             usable[:, None], scale.mean + scale.deviation * regression(inputs), np.nan
         )
-        return values.reshape(-1, *self.model.view_shapes[index])
+        return values.reshape(-1, *self.model.shapes[index])

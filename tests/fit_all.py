@@ -59,7 +59,7 @@ def main(out, devices=1, nodes=1):
             "rows": predicted["rows"],
             "components": torch.stack([predicted["shared"], *predicted["views"]]),
             "scores": torch.tensor([*trainer.test(model, data, verbose=False)[0].values()]),
-            **({"U": model.target} if kind is NMCA else {}),
+            **({"U": model.target.values} if kind is NMCA else {}),
         }
     torch.save(results, f"{out}-{trainer.global_rank}.pt")
 

@@ -18,7 +18,7 @@ from nmca_lightning.views import pair_views
 def fitted(views, model="cca", n_components=1):
     data = pair_views(views)
     fit = SharedComponents(n_components, model, assess=False).fit(views)
-    return fit.model_, Rows(data, np.arange(len(data)))
+    return fit.model_.predictor, Rows(data, np.arange(len(data)))
 
 
 def noisy_copies(n_rows, n_views, noise, width=3):

@@ -6,8 +6,6 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from nmca_lightning.data.rows import rows_of
-from nmca_lightning.encoders.registry import evaluating
 from nmca_lightning.inspection.figures import model_figures
 from nmca_lightning.plots.layout import quiet_fonts
 
@@ -40,11 +38,10 @@ class Figures(Callback):
         boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
         if not boards or not trainer.is_global_zero:
             return
-        source = getattr(trainer, "datamodule", None)
-        rows = rows_of(source, "val" if rows_of(source, "val").count >= 100 else "train")
+        train, val = model.feed.collected("train"), model.feed.collected("val")
+        rows = val if val is not None and val.count >= 100 else train
         sample = rows.sample(min(1000, max(100, _MOST_VALUES // rows.row_values)))
-        with evaluating(model):
-            figures = model_figures(model, sample, most=self.n_components)
+        figures = model_figures(model.predictor, sample, most=self.n_components)
         for board in boards:
             for name, figure in figures.items():
                 with quiet_fonts():

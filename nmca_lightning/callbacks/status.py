@@ -62,10 +62,3 @@ class StatusLine(ProgressBar):
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _count_batch
     on_validation_end = on_test_end = _end_scoring
     teardown = on_exception = _close
-
-
-def status_line(callbacks: list[Any], enabled: bool | None) -> list[StatusLine]:
-    """What to add to a Trainer's ``callbacks``: nothing if bars are off, or if one is there."""
-    if enabled is False or any(isinstance(own, ProgressBar) for own in callbacks):
-        return []
-    return [StatusLine()]

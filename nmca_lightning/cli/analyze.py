@@ -29,7 +29,7 @@ from nmca_lightning.report import FILES, Analysis, write_results
 # Each class whose arguments become options, with its title in the help and those left out.
 _SPLIT = set(signature(MultiviewDataModule).parameters)
 _OFFERED: dict[type, tuple[str, set[str]]] = {
-    SharedComponents: ("The fit", {"isa", "assess", "progress", "predictor"}),
+    SharedComponents: ("The fit", {"model", "isa", "assess", "progress", "predictor"}),
     ISA: (
         "Independent groups; either implies --isa",
         {"n_components", "refine", "random_state", "progress"},
@@ -50,6 +50,7 @@ def _parser() -> ArgumentParser:
     add("paths", nargs="*", help="Each is file, file:variable or file:columns; one may hold all.")
     add("--out", required=True, metavar="DIR", help="The folder for the results.")
     add("--overwrite", action="store_true", help="Replace earlier results there.")
+    add("--model", default="spline", help="A model's name, or the path of a class of your own.")
     add("--isa", action="store_true", help="Unmix the components into independent groups.")
     for kind, (title, left_out) in _OFFERED.items():
         parser.add_argument_group(title).add_class_arguments(kind, as_group=False, skip={*left_out})
@@ -90,11 +91,19 @@ def _reader(config: Namespace) -> type | None:
     return kind
 
 
+def _model(name: str) -> Any:
+    try:
+        return resolve_name(name) if "." in name else name
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot find the model {name}: {error}") from error
+
+
 def _estimator(config: Namespace) -> SharedComponents:
     """Its free-form options are checked here, as a wrong one would fail deep inside the fit."""
     if not isinstance(config.random_state, int) or not 0 <= config.random_state < 2**32:
         raise InputError(f"--random_state must be a whole number from 0, not {config.random_state}")
-    for name, kind in (("model_options", model_class(config.model)), ("trainer_options", Trainer)):
+    model = _model(config.model)
+    for name, kind in (("model_options", model_class(model)), ("trainer_options", Trainer)):
         if config[name]:
             checker = ArgumentParser(exit_on_error=False)
             checker.add_class_arguments(kind, name, skip={"view_shapes", "n_components"})
@@ -102,7 +111,7 @@ def _estimator(config: Namespace) -> SharedComponents:
     isa = ISA(**_options(config, ISA), random_state=config.random_state)
     unmixes = config.isa or _changed(config, ISA)
     options = _options(config, SharedComponents)
-    return SharedComponents(**options, isa=isa if unmixes else False, predictor=False)
+    return SharedComponents(**options, model=model, isa=isa if unmixes else False, predictor=False)
 
 
 @contextmanager
@@ -126,7 +135,7 @@ def _noting() -> Iterator[list[str]]:
 
 def run() -> None:
     arguments = sys.argv[2:]
-    if any(word.startswith("--data") for word in arguments):
+    if any(word.startswith(("--data", "--model")) for word in arguments):
         # It may name a module in the user's folder.
         sys.path.append(str(Path.cwd()))
     config = _parse(_parser(), arguments)
@@ -134,7 +143,12 @@ def run() -> None:
     check_free(out, FILES, config.overwrite)
     reading = {} if reader is None else _options(config, reader)
     command = shlex.join(["nmca", "analyze", *arguments])
-    settings = {"command": command, **_options(config, SharedComponents), **reading}
+    settings = {
+        "command": command,
+        "model": config.model,
+        **_options(config, SharedComponents),
+        **reading,
+    }
     with _noting() as notes:
         if reader is None:
             source = resolve_name(config.data.class_path)(**config.data.get("init_args", {}))

@@ -2,7 +2,9 @@
 
 import argparse
 import gc
+import io
 import sys
+import threading
 from importlib import import_module
 
 from nmca_lightning import __version__
@@ -28,12 +30,23 @@ def main() -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(sys.argv[1:2]).command
-    with Progress("Starting"):
-        module = import_module(f"nmca_lightning.cli.{COMMANDS[command][0]}")
-    # One sweep of the objects that the imports made takes a third of a second.
-    gc.freeze()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A console that lacks a character of a name or a title must not end the run.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # TensorBoard writes from a thread, and raises that thread's failure in this one too.
+    report = threading.excepthook
+    threading.excepthook = lambda hit: None if isinstance(hit.exc_value, OSError) else report(hit)
     try:
+        with Progress("Starting"):
+            module = import_module(f"nmca_lightning.cli.{COMMANDS[command][0]}")
+        # One sweep of the objects that the imports made takes a third of a second.
+        gc.freeze()
         module.run()
+    except KeyboardInterrupt:
+        print("nmca: stopped", file=sys.stderr)
+        sys.exit(130)
+    except OSError as error:
+        sys.exit(f"nmca: {error}")
     except ValueError as error:
         # jsonargparse wraps what a constructor raises.
         cause: BaseException | None = error
@@ -42,3 +55,5 @@ def main() -> None:
         if cause is None:
             raise
         sys.exit(f"nmca: {cause}")
+    finally:
+        threading.excepthook = report

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from functools import partial
 from inspect import signature
 from io import StringIO
 from itertools import pairwise
@@ -12,26 +13,28 @@ from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from lightning import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning import LightningDataModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from nmca_lightning.callbacks import ComponentWriter, StatusLine
-from nmca_lightning.callbacks.status import status_line
-from nmca_lightning.datamodules import MultiviewDataModule
+from nmca_lightning.datamodules.feed import as_batch
+from nmca_lightning.encoders.registry import plugins
 from nmca_lightning.errors import InputError
-from nmca_lightning.models import MultiviewModel
-from nmca_lightning.models.catalog import MODELS, saved_class
-from nmca_lightning.models.checkpoints import KEY, read_checkpoint
-from nmca_lightning.models.trainer_checks import check_trainer
+from nmca_lightning.models import GradientModel, MultiviewModel
+from nmca_lightning.models.catalog import MODELS, model_class, saved_class
+from nmca_lightning.models.checkpoints import KEY, read_checkpoint, rebuild
+from nmca_lightning.models.checks import check_trainer
 from nmca_lightning.notices import notify
 from nmca_lightning.outputs import TableWriter
 from nmca_lightning.progress import Progress
-from nmca_lightning.training.quiet import quiet_lightning
-from nmca_lightning.training.trainers import PATIENCE, SelfStopping
+from nmca_lightning.training import quiet_lightning
+from nmca_lightning.training.trainers import PATIENCE, make_trainer
+
+# What a resumed run may change.
+_ADJUSTABLE = ("learning_rate", "encoder_learning_rate", "weight_decay")
 
 
 def _defaults(kind: type) -> dict[str, Any]:
@@ -55,7 +58,7 @@ def _without_torch_modules() -> Iterator[None]:
 def _would_replace_config(logger: Any, root: str | None) -> bool:
     """Without a folder of its own, a run saves its settings among the user's files."""
     first = logger[0] if isinstance(logger, list) and logger else logger
-    if first is True or isinstance(first, TensorBoardLogger | CSVLogger):
+    if first is None or first is True or isinstance(first, TensorBoardLogger | CSVLogger):
         return False
     path = Path(getattr(first, "save_dir", None) or root or ".", "config.yaml")
     if path.exists():
@@ -63,151 +66,151 @@ def _would_replace_config(logger: Any, root: str | None) -> bool:
     return path.exists()
 
 
+def _class_path(word: str) -> str:
+    """``--model`` also takes the names that ``analyze`` and the estimator use."""
+    if word not in [*MODELS, *(point.name for point in plugins("models"))]:
+        return word
+    kind = model_class(word)
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _view_shapes(data: Any) -> Any:
+    """Those that the DataModule states, or else those of its first batch."""
+    if hasattr(type(data), "view_shapes") or hasattr(data, "view_shapes"):
+        return data.view_shapes
+    data.prepare_data()
+    data.setup("fit")
+    return [view.shape[1:] for view in as_batch(next(iter(data.train_dataloader()))).views]
+
+
 class MultiviewCLI(LightningCLI):
-    """Widths come from the data. Given a checkpoint, the model and its settings come from there."""
+    """Builds the model, data and Trainer of one command.
 
-    _resumed_at: int | None = None
+    Widths come from the data, and given a checkpoint, the model and its settings come from there.
+    Lightning's subcommands are not used, as they would import any class that a checkpoint names.
+    """
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        """Only the one asked for, as each parser takes a twentieth of a second to build."""
-        return {sys.argv[1]: LightningCLI.subcommands()[sys.argv[1]]}
+    def __init__(self, command: str) -> None:
+        self.command, self.resumed_at = command, None
+        super().__init__(
+            run=False,
+            seed_everything_default=0,
+            load_from_checkpoint_support=False,
+            save_config_kwargs={"overwrite": True},
+            parser_kwargs={"prog": f"nmca {command}", "description": None},
+        )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults(
-            {f"trainer.{key}": value for key, value in self.trainer_defaults.items()}
-        )
-        parser.add_subclass_arguments(
-            MultiviewModel, "model", skip={"view_shapes"}, instantiate=False
-        )
-        parser.add_subclass_arguments(MultiviewDataModule, "data", required=True)
+        accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+        parser.set_defaults({"trainer.accelerator": accelerator, "trainer.devices": 1})
+        skipped = {"view_shapes", "optimizer", "lr_scheduler"}
+        parser.add_subclass_arguments(MultiviewModel, "model", skip=skipped, instantiate=False)
+        parser.add_subclass_arguments(LightningDataModule, "data", required=True)
 
-    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> Any:
-        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
-        # All take it, so that all take the config.yaml that a fit saves.
-        summary = "Epochs without gain that end a fit for which no length is given."
-        parser.add_argument("--patience", type=int, default=PATIENCE, help=summary)
-        if subcommand == "predict":
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        # Every command takes a fit's options, so that it takes the config.yaml that a fit saves.
+        add = parser.add_argument
+        add("--ckpt_path", type=str | None, help="The checkpoint to load, or to resume from.")
+        add("--patience", type=int, default=PATIENCE, help="Epochs without gain that end a fit.")
+        add("--weights_only", type=bool | None, help="Checkpoints are always read so.")
+        if self.command in ("validate", "test"):
+            add("--verbose", type=bool, default=True, help="Print the scores.")
+        if self.command == "predict":
             summary = "A .csv, .npz or .h5 file; by default components.csv in the run's folder."
-            parser.add_argument("--out", type=str | None, default=None, help=summary)
-            parser.add_argument("--overwrite", action="store_true", help="Replace that file.")
-        return parser
+            add("--out", type=str | None, help=summary)
+            add("--overwrite", action="store_true", help="Replace that file.")
+            add("--return_predictions", type=bool | None, help="They always go to the file.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        """``--model`` also takes the names that ``analyze`` and the estimator use."""
         words = []
-        for word in sys.argv[1:]:
+        for word in sys.argv[2:]:
             words += word.split("=", 1) if word.startswith("--model=") else [word]
         words = [
-            MODELS[word].__name__ if before == "--model" and word in MODELS else word
-            for before, word in pairwise(["", *words])
+            _class_path(w) if before == "--model" else w for before, w in pairwise(["", *words])
         ]
         with _without_torch_modules() if "--model.help" in words else nullcontext():
             self.config = parser.parse_args(words)
 
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would take class paths from the file here; ``_model`` reads it instead."""
-
     def instantiate_classes(self) -> None:
-        config = self.config[str(self.subcommand)]
+        config = self.config
         if config.get("out"):
             TableWriter(config.out, 0, config.overwrite)
-        self.config_init = self.parser.instantiate_classes(self.config)
-        self.datamodule = self._get(self.config_init, "data")
-        first = not getattr(rank_zero_only, "rank", 0)
-        with Progress("Reading", first and config.trainer.enable_progress_bar is not False):
-            self.model = self._model(self._get(self.config_init, "model"), config.ckpt_path)
-        self.trainer = self._trainer(config)
+        self.config_init = self.parser.instantiate_classes(config)
+        self.datamodule, options = self.config_init.data, dict(vars(self.config_init.trainer))
+        is_first = not getattr(rank_zero_only, "rank", 0)
+        with Progress("Reading", is_first and options["enable_progress_bar"] is not False):
+            self.model = self.make_model(self.config_init.get("model"), config.ckpt_path)
+        self.set_optimizer()
+        if config.get("out") and options["logger"] is None:
+            options["logger"] = False
+        if config.get("out") or _would_replace_config(
+            options["logger"], options["default_root_dir"]
+        ):
+            self.save_config_callback = None
+        self.trainer = make_trainer(options, True, config.patience, self.instantiate_trainer)
         check_trainer(self.trainer)
-        if self.trainer.world_size > 1 and isinstance(
-            line := self.trainer.progress_bar_callback, StatusLine
+        line = self.trainer.progress_bar_callback
+        if (
+            self.trainer.world_size > 1
+            and options["strategy"] in ("auto", "ddp")
+            and isinstance(line, StatusLine)
         ):
             line.announce("Starting the other processes")
 
-    def _model(self, spec: Any, path: str | Path | None) -> MultiviewModel:
+    def make_model(self, spec: Any, path: str | None) -> MultiviewModel:
         kind = None if spec is None else resolve_name(spec.class_path)
         given = dict(vars(spec.init_args)) if kind and "init_args" in spec else {}
         if path is None:
-            if self.subcommand != "fit":
-                raise InputError(f"{self.subcommand} needs --ckpt_path")
+            if self.command != "fit":
+                raise InputError(f"{self.command} needs --ckpt_path")
             if kind is None:
                 raise InputError("fit needs --model")
-            return kind(self.datamodule.view_shapes, **given)
+            return kind(_view_shapes(self.datamodule), **given)
         checkpoint = read_checkpoint(path)
-        self._resumed_at = checkpoint.get("global_step")
-        saved, own = checkpoint[KEY]["arguments"], {}
-        if (
-            any(encoder["name"] is None for encoder in saved.get("encoder", []))
-            and given.get("encoder", "auto") != "auto"
-        ):
-            own = {"encoder": given["encoder"]}
+        self.resumed_at, saved = checkpoint.get("global_step"), checkpoint[KEY]["arguments"]
         defaults = _defaults(kind) if kind else {}
-        for name, value in given.items():
-            if name != "encoder" and value != defaults.get(name) and value != saved.get(name):
-                raise InputError(
-                    f"--model.{name} is {value}, but {path} was made with {saved.get(name)}"
-                )
-        return (kind or saved_class(checkpoint)).from_checkpoint(checkpoint, **own)
-
-    def _trainer(self, config: Any) -> Trainer:
-        settings = self._get(self.config_init, "trainer")
-        given = settings.callbacks or []
-        callbacks = list(given) if isinstance(given, list) else [given]
-        callbacks += status_line(callbacks, settings.enable_progress_bar)
-        options: dict[str, Any] = {}
-        if settings.logger is None and config.get("out"):
-            options["logger"] = False
-        elif settings.logger is None:
-            options["logger"] = TensorBoardLogger(
-                settings.default_root_dir or ".", default_hp_metric=False
+        changed = {k: v for k, v in given.items() if v not in (defaults.get(k), saved.get(k))}
+        # Modules are not saved; named encoders are, with their options.
+        if all(encoder["name"] for encoder in saved.get("encoder", [])):
+            changed.pop("encoder", None)
+        for name in changed.keys() - {"encoder", *_ADJUSTABLE}:
+            raise InputError(
+                f"--model.{name} is {changed[name]}, but {path} was made with {saved.get(name)}"
             )
-        if config.get("out") or _would_replace_config(
-            options.get("logger", settings.logger), settings.default_root_dir
-        ):
-            self.save_config_callback = None
-        if self.subcommand == "fit":
-            if settings.max_epochs is None and settings.max_steps == -1:
-                callbacks.append(SelfStopping(config.patience))
-                options["max_epochs"] = -1
-            if settings.enable_checkpointing is not False and not any(
-                isinstance(c, ModelCheckpoint) for c in callbacks
-            ):
-                for name, monitor in (("best", "score"), ("last", None)):
-                    keeper = ModelCheckpoint(
-                        filename=name,
-                        monitor=monitor,
-                        mode="max",
-                        save_on_train_epoch_end=True,
-                        enable_version_counter=False,
-                    )
-                    callbacks.append(keeper)
-        return self.instantiate_trainer(callbacks=callbacks, **options)
+        return rebuild(kind or saved_class(checkpoint), checkpoint, changed)
 
-    def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
-        kwargs = {**super()._prepare_subcommand_kwargs(subcommand), "weights_only": True}
-        if subcommand == "predict":
-            kwargs["return_predictions"] = False
-        # The model is loaded already; only a resumed fit needs the rest of the file.
-        return kwargs if subcommand == "fit" else {**kwargs, "ckpt_path": None}
+    def set_optimizer(self) -> None:
+        """Hand ``--optimizer`` and ``--lr_scheduler`` to the model, which groups its parameters."""
+        for name in ("optimizer", "lr_scheduler"):
+            if spec := self.config_init.get(name):
+                if type(self.model).configure_optimizers is not GradientModel.configure_optimizers:
+                    raise InputError(f"{type(self.model).__name__} does not take --{name}")
+                setattr(self.model, name, partial(instantiate_class, init=spec.as_dict()))
 
-    def before_predict(self) -> None:
-        config = self.config["predict"]
-        self._out = Path(config.out or Path(self.trainer.log_dir or ".") / "components.csv")
-        self.trainer.callbacks.append(ComponentWriter(self._out, config.overwrite))  # type: ignore[attr-defined]
 
-    def after_predict(self) -> None:
-        self.trainer.print(f"Wrote {self._out}")
+def _fit(cli: MultiviewCLI) -> None:
+    trainer, model = cli.trainer, cli.model
+    trainer.fit(model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
+    record = model.record
+    correlations = " ".join(f"{value:.3f}" for value in record.held_out or record.in_sample)
+    title = "Held-out" if record.held_out else "No rows were held out. Training"
+    trainer.print(f"{title} correlation of each component: {correlations}")
+    if trainer.global_step == cli.resumed_at:
+        trainer.print(f"The run had ended at step {trainer.global_step}, so nothing was trained")
+        return
+    for keeper in trainer.checkpoint_callbacks:
+        if path := getattr(keeper, "best_model_path", ""):
+            trainer.print(f"Saved {path}")
 
-    def after_fit(self) -> None:
-        correlations = " ".join(f"{value:.3f}" for value in self.model.record.held_out)
-        self.trainer.print(f"Held-out correlation of each component: {correlations}")
-        if (step := self.trainer.global_step) == self._resumed_at:
-            self.trainer.print(f"The run had ended at step {step}, so nothing was trained")
-            return
-        for keeper in self.trainer.checkpoint_callbacks:
-            if path := getattr(keeper, "best_model_path", ""):
-                self.trainer.print(f"Saved {path}")
+
+def _predict(cli: MultiviewCLI) -> None:
+    trainer: Any = cli.trainer
+    out = Path(cli.config.out or Path(trainer.log_dir or ".") / "components.csv")
+    trainer.callbacks.append(ComponentWriter(out, cli.config.overwrite))
+    trainer.predict(cli.model, datamodule=cli.datamodule, return_predictions=False)
+    found = ", which has ids alone: the fit found no component" * (cli.model.record.n_found == 0)
+    trainer.print(f"Wrote {out}{found}")
 
 
 def run() -> None:
@@ -215,17 +218,11 @@ def run() -> None:
     sys.path.append(str(Path.cwd()))
     try:
         with quiet_lightning():
-            MultiviewCLI(
-                seed_everything_default=0,
-                auto_configure_optimizers=False,
-                load_from_checkpoint_support=False,
-                save_config_kwargs={"overwrite": True},
-                parser_kwargs={"prog": "nmca"},
-                trainer_defaults={
-                    "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
-                    "devices": 1,
-                    "enable_model_summary": False,
-                },
-            )
+            cli = MultiviewCLI(sys.argv[1])
+            if cli.command in ("validate", "test"):
+                score = getattr(cli.trainer, cli.command)
+                score(cli.model, datamodule=cli.datamodule, verbose=cli.config.verbose)
+            else:
+                (_fit if cli.command == "fit" else _predict)(cli)
     except MisconfigurationException as error:
         raise InputError(" ".join(str(error).split())) from error

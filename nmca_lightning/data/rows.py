@@ -4,16 +4,17 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.splits import Split, codes, fold_numbers, random_split
+from nmca_lightning.data.splits import Splitter, codes
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify
+from nmca_lightning.numerics.processes import Processes
 
 # Blocks that stay in the processor's cache are handled twice as fast.
 _BLOCK_VALUES = 2**19
@@ -25,15 +26,18 @@ class Batch(NamedTuple):
 
     Attributes:
         views: One (rows, *shape) tensor a view, in the data's own units.
-        rows: (rows,) positions within the part (training, validation, ...) they come from.
+        rows: (rows,) positions within the part (training, validation, ...) they come from. None
+            for a DataLoader's batch.
         labels: (rows,) class numbers, where known.
         sources: (rows, K) true shared components, where known.
+        n_shared: The rows of the whole batch, if this is one process's slice of it.
     """
 
     views: list[Tensor]
-    rows: Tensor
+    rows: Any = None
     labels: Tensor | None = None
     sources: Tensor | None = None
+    n_shared: int | None = None
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
@@ -71,7 +75,7 @@ class Rows:
         return None if self.data.labels is None else codes(self.data.labels[self.index])
 
     @property
-    def _groups(self) -> np.ndarray | None:
+    def groups(self) -> np.ndarray | None:
         return None if self.data.groups is None else self.data.groups[self.index]
 
     def take(self, positions: np.ndarray | None = None) -> Batch:
@@ -86,12 +90,9 @@ class Rows:
             sources=None if sources is None else as_tensor(sources[rows]),
         )
 
-    def collect(self, function: Callable[[list[Tensor]], Tensor], *shape: int) -> Tensor:
-        """(rows, *shape) what ``function`` makes of each block's views, in float64 on the CPU."""
-        whole = torch.empty(self.count, *shape, dtype=torch.float64)
-        for part, block in zip(whole.split(self.block_rows), self, strict=False):
-            part.copy_(function(block.views))
-        return whole
+    def collect(self, function: Callable[[list[Tensor]], Tensor], dim: int = 0) -> Tensor:
+        """What ``function`` makes of each block's views, joined along ``dim`` on the CPU."""
+        return torch.cat([function(block.views).cpu() for block in self or [self.take()]], dim)
 
     def sample(self, limit: int) -> "Rows":
         """At most ``limit`` of these rows: always the same ones, in their order."""
@@ -100,15 +101,13 @@ class Rows:
         positions = np.random.default_rng(0).choice(self.count, limit, replace=False)
         return Rows(self.data, self.index[np.sort(positions)])
 
-    def split(self, val_fraction: float, test_fraction: float, seed: int) -> Split:
-        """These rows in three random parts, with no group in two."""
-        parts = random_split(self.count, val_fraction, test_fraction, seed, self._groups)
-        train = self.index if len(parts.train) == self.count else self.index[parts.train]
-        return Split(train, self.index[parts.val], self.index[parts.test])
+    def share(self, processes: Processes) -> "Rows":
+        """One process's share of these rows."""
+        return Rows(self.data, self.index[processes.span(self.count)])
 
     def folds(self) -> Tensor:
-        """(rows,) the cross-validation fold of each row."""
-        return torch.from_numpy(fold_numbers(self.count, self._groups))
+        """(rows,) the fold of each row, for choosing a solver's settings."""
+        return torch.from_numpy(Splitter(self.count, self.groups).interleaved_folds())
 
     def fingerprint(self) -> str:
         """A digest of which rows these are and of a sample of their values."""
@@ -126,22 +125,3 @@ def paired_rows(data: ViewSet) -> Rows:
         raise InputError(f"No row has two views, out of {', '.join(data.names)}")
     notify(f"{len(data) - len(data.paired)} rows have one view; they serve only for prediction")
     return Rows(data, data.paired)
-
-
-@runtime_checkable
-class RowSource(Protocol):
-    """What models and callbacks need of a DataModule besides its loaders."""
-
-    batch_size: int
-
-    def rows(self, part: str) -> Rows: ...
-
-
-def rows_of(datamodule: object, part: str) -> Rows:
-    """One part (``"train"``, ``"val"``, ``"test"`` or ``"all"``) of a Trainer's data."""
-    if not isinstance(datamodule, RowSource):
-        raise InputError(
-            "Fitting needs passes over all training rows, which a DataLoader does not offer. "
-            "Pass ArrayViews(views), or a subclass of MultiviewDataModule, to the Trainer"
-        )
-    return datamodule.rows(part)

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from lightning import LightningDataModule
 
+from nmca_lightning.data.order import looks_serial
 from nmca_lightning.data.rows import Rows, paired_rows
-from nmca_lightning.data.splits import Split
+from nmca_lightning.data.splits import Split, Splitter
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.batches import OrderedBatches, TrainingBatches
 from nmca_lightning.errors import InputError
@@ -23,6 +24,9 @@ class MultiviewDataModule(LightningDataModule, ABC):
         test_fraction: Share of the rows (or groups) kept for testing.
         seed: Fixes the split and the order of the batches.
     """
+
+    # Found from the data, unless ``split_in_time`` has set it.
+    time_order: bool | None = None
 
     def __init__(
         self,
@@ -45,7 +49,22 @@ class MultiviewDataModule(LightningDataModule, ABC):
 
     def make_split(self) -> Split:
         """Choose each part's rows. Called once."""
-        return paired_rows(self.data).split(self.val_fraction, self.test_fraction, self.seed)
+        return self.split_rows(paired_rows(self.data))
+
+    def split_rows(self, rows: Rows) -> Split:
+        """These rows in three parts, by groups and in time order where they have either."""
+        if self.time_order is None and (self.val_fraction or self.test_fraction):
+            self.time_order = looks_serial(rows)
+        splitter = Splitter(rows.count, rows.groups, bool(self.time_order), self.seed)
+        parts = splitter.split(self.val_fraction, self.test_fraction)
+        train = rows.index if len(parts.train) == rows.count else rows.index[parts.train]
+        return Split(train, rows.index[parts.val], rows.index[parts.test])
+
+    def split_in_time(self, time_order: bool) -> None:
+        """Say whether the latest rows are to be held out, or random ones."""
+        if time_order != self.time_order:
+            self.time_order = time_order
+            vars(self).pop("split", None)
 
     @cached_property
     def data(self) -> ViewSet:
@@ -64,35 +83,36 @@ class MultiviewDataModule(LightningDataModule, ABC):
         index = np.arange(len(self.data)) if part == "all" else getattr(self.split, part)
         return Rows(self.data, index)
 
+    def identity(self) -> dict[str, Any]:
+        """What a model's record keeps of this data and its split, to know them again."""
+        return {
+            "names": self.data.names,
+            "channels": self.data.channels,
+            "data": self.rows("all").fingerprint(),
+            "train": self.rows("train").fingerprint(),
+            "time_order": bool(self.time_order),
+        }
+
     def setup(self, stage: str) -> None:
         part = {"validate": "val", "test": "test"}.get(stage)
         if part and not self.rows(part).count:
             raise InputError(f"There are no rows to {stage} on: {part}_fraction is 0")
 
     def train_dataloader(self) -> TrainingBatches:
-        rows = self.rows("train")
-        # A solved model's one empty step is not worth a shuffle of millions of rows.
-        if self.trainer and getattr(self.trainer.lightning_module, "is_solved", False):
-            rows = rows.sample(self.batch_size)
-        return TrainingBatches(rows, self.batch_size, self.seed, self._batches_done)
+        return TrainingBatches(self.rows("train"), self.batch_size, self.seed, self.trainer)
 
     def val_dataloader(self) -> OrderedBatches | list[OrderedBatches]:
         rows = self.rows("val")
-        return OrderedBatches(rows) if rows.count else []
+        return OrderedBatches(rows, self.trainer) if rows.count else []
 
     def test_dataloader(self) -> OrderedBatches:
-        return OrderedBatches(self.rows("test"))
+        return OrderedBatches(self.rows("test"), self.trainer)
 
     def predict_dataloader(self) -> OrderedBatches:
-        return OrderedBatches(self.rows("all"))
+        return OrderedBatches(self.rows("all"), self.trainer)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         # Walking the batch costs a tenth of a fast step.
         if device.type == "cpu":
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
-
-    def _batches_done(self) -> int:
-        if self.trainer is None:
-            return 0
-        return cast(Any, self.trainer.fit_loop.epoch_loop.batch_progress.total).processed

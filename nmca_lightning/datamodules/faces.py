@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nmca_lightning.data.splits import Split, random_split
+from nmca_lightning.data.splits import Split, Splitter
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
@@ -72,8 +72,12 @@ class Faces(MultiviewDataModule):
         """Split one condition and mirror it in the other, so that each part is balanced."""
         half, groups = len(self.data) // 2, self.data.groups
         if groups is None:
-            return super().make_split()
-        split = random_split(half, self.val_fraction, self.test_fraction, self.seed, groups[:half])
+            # The paper's split ignores the order of the rows.
+            splitter = Splitter(len(self.data), seed=self.seed)
+            return splitter.split(self.val_fraction, self.test_fraction)
+        split = Splitter(half, groups[:half], seed=self.seed).split(
+            self.val_fraction, self.test_fraction
+        )
         return Split(*(np.r_[rows, rows + half] for rows in (split.train, split.val, split.test)))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.splits import Split, random_split
+from nmca_lightning.data.splits import Split, Splitter
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
@@ -84,7 +84,7 @@ class NoisyMNIST(MultiviewDataModule):
         images, digits = (torch.cat(both) for both in zip(*files, strict=True))
         n_known, labels = len(files[0][0]), digits.numpy()
         parts = np.where(np.arange(len(labels)) < n_known, 0, 2)
-        parts[random_split(n_known, self.val_fraction, 0, self.seed).val] = 1
+        parts[Splitter(n_known, seed=self.seed).split(self.val_fraction, 0).val] = 1
         rng = np.random.default_rng(self.seed)
         partners = _partners(3 * labels + parts, rng)
         own = np.flatnonzero(partners != np.arange(len(labels)))

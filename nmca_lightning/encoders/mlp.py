@@ -24,7 +24,8 @@ class MLP(Encoder):
         self.options = {"hidden": list(hidden), "dropout": dropout}
 
     def build(self, shape: Shape) -> None:
-        sizes = [math.prod(shape), *self.options["hidden"]]
+        self.n_inputs = math.prod(shape)
+        sizes = [self.n_inputs, *self.options["hidden"]]
         self.layers = nn.Sequential(*dense_layers(sizes, self.options["dropout"]))
 
     def forward(self, view: Tensor) -> Tensor:

@@ -11,9 +11,10 @@ from nmca_lightning.evidence.plan import MANY_ROWS
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL, Evidence
 from nmca_lightning.evidence.significance import correlations, run_tests
 from nmca_lightning.evidence.trial import Trial
-from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel
+from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.models.classical import CCA
 from nmca_lightning.models.spline_nmca import SplineNMCA
+from nmca_lightning.networks.predictor import CALIBRATION_ROWS
 
 # Values in a row beyond which the linear baseline would need gigabytes, as for large images.
 _WIDEST_BASELINE = 100_000
@@ -21,7 +22,7 @@ _WIDEST_BASELINE = 100_000
 
 def _is_ridge_cca(model: MultiviewModel) -> bool:
     if isinstance(model, SplineNMCA):
-        return all(curves["knots"].shape[1] == 2 for curves in model.curves)
+        return all(curves["knots"].shape[1] == 2 for curves in model.predictor.preparation.curves)
     return type(model) is CCA and model.ridges is None
 
 
@@ -92,7 +93,7 @@ def gather_evidence(trial: Trial, rows: Rows) -> Evidence:
             final = np.hstack([Candidates(model)(own) for _, own in plan.folds])
             stability = correlations(np.stack([consensus(matched), consensus(final)]), plan)
         if model.record.groups is not None:
-            unmixed = correlations(matched @ model.unmixing["weights"].numpy(), plan)
+            unmixed = correlations(matched @ model.predictor.unmixing["weights"].numpy(), plan)
     return Evidence(
         correlations=tests.correlations,
         intervals=tests.intervals,

@@ -9,25 +9,29 @@ from torch import Tensor
 
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import CollapseError
-from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel
-from nmca_lightning.models.classical import PCA
+from nmca_lightning.models.base import MultiviewModel
+from nmca_lightning.models.classical import CCA
+from nmca_lightning.models.spline_nmca import SplineNMCA
+from nmca_lightning.networks.predictor import CALIBRATION_ROWS
 from nmca_lightning.numerics.linalg import RANK_CUTOFF
 from nmca_lightning.solvers.linear import Directions, fit_linear
 
 
 def can_extend(kind: type[MultiviewModel]) -> bool:
     """Whether a model with one more component would take it from the same features."""
-    return kind.is_solved and not issubclass(kind, PCA)
+    return issubclass(kind, CCA | SplineNMCA)
 
 
 class _Leftover:
     """Each view's features, less what the model's own components explain of them."""
 
     def __init__(self, model: MultiviewModel, rows: Rows) -> None:
-        self.model = model
+        self.model = model.predictor
         views = rows.sample(CALIBRATION_ROWS).take().views
         self.patterns, self.is_empty = [], False
-        for own, features in zip(model.aligned(views), model.view_features(views), strict=True):
+        for own, features in zip(
+            self.model.aligned(views), self.model.features(views), strict=True
+        ):
             own, features = [(x - x.nanmean(dim=0)).nan_to_num() for x in (own, features)]
             self.patterns.append(torch.linalg.pinv(own) @ features)
             # Where the components are all that a view has, only rounding error is left.
@@ -35,7 +39,7 @@ class _Leftover:
             self.is_empty |= bool(left.square().sum() <= RANK_CUTOFF * features.square().sum())
 
     def __call__(self, views: Sequence[Tensor]) -> list[Tensor]:
-        parts = zip(self.model.view_features(views), self.model.heads, self.patterns, strict=True)
+        parts = zip(self.model.features(views), self.model.heads, self.patterns, strict=True)
         return [features - head(features) @ pattern for features, head, pattern in parts]
 
 
@@ -66,7 +70,7 @@ class Candidates:
         return self.model.n_components + extra
 
     def _block(self, views: list[Tensor]) -> Tensor:
-        own = self.model.aligned(views)
+        own = self.model.predictor.aligned(views)
         if self.further is None:
             return own
         leftover, directions = self.further
@@ -75,7 +79,7 @@ class Candidates:
     @torch.no_grad()
     def __call__(self, rows: Rows) -> np.ndarray:
         """(views, rows, candidates), NaN where a row lacks a view."""
-        return torch.cat([self._block(block.views) for block in rows], dim=1).numpy()
+        return rows.collect(self._block, dim=1).numpy()
 
 
 def consensus(components: np.ndarray) -> np.ndarray:

@@ -12,9 +12,10 @@ from nmca_lightning.data.splits import Split
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.models.base import MultiviewModel
-from nmca_lightning.training.trainers import fit_quietly
+from nmca_lightning.training.trainers import callbacks_in, fit_quietly
 
 _VALIDATION_FRACTION = 0.15
+_WRITING = ("logger", "enable_checkpointing")
 _WRITERS = (Checkpoint, DeviceStatsMonitor, LearningRateMonitor)
 
 
@@ -27,7 +28,7 @@ class _ChosenRows(MultiviewDataModule):
         return self._rows.data
 
     def make_split(self) -> Split:
-        return self._rows.split(self.val_fraction, 0, self.seed)
+        return self.split_rows(self._rows)
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,9 @@ class Fitter:
 
     def spare(self) -> "Fitter":
         """For an extra fit, which must not train the user's modules or write to their logs."""
-        callbacks = self.trainer_options.get("callbacks", [])
-        quiet = {
-            "callbacks": deepcopy([own for own in callbacks if not isinstance(own, _WRITERS)]),
-            "logger": False,
-            "enable_checkpointing": False,
-        }
-        return replace(
-            self,
-            model_options=deepcopy(self.model_options),
-            trainer_options={**self.trainer_options, **quiet},
-        )
+        options = {k: v for k, v in self.trainer_options.items() if k not in _WRITING}
+        if callbacks := [own for own in callbacks_in(options) if not isinstance(own, _WRITERS)]:
+            options["callbacks"] = deepcopy(callbacks)
+        else:
+            options.pop("callbacks", None)
+        return replace(self, model_options=deepcopy(self.model_options), trainer_options=options)

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.splits import codes
+from nmca_lightning.data.splits import Splitter, codes
 
 # Up to this many rows, the final model is fitted to all of them.
 MANY_ROWS = 20_000
 _HELD_SHARE, _LARGE_HELD_SHARE, _MOST_HELD = 0.3, 0.15, 10_000
-# Rows left unused beside a held-out stretch of time.
-_GAP_SHARE, _LONGEST_GAP = 0.05, 1000
 # Fewer held-out groups than this cannot serve as the units of a test.
 _ENOUGH_GROUPS = 10
 
@@ -68,27 +66,23 @@ def plan_folds(rows: Rows, serial: bool, cross_validate: bool = False) -> Plan:
     n_rows = rows.count
     groups = None if rows.data.groups is None else codes(rows.data.groups[rows.index])
     groups = groups if groups is not None and groups.any() else None
-    units = np.arange(n_rows) if groups is None else groups
-    n_units = int(units.max()) + 1
-    places = units if serial else np.random.default_rng(0).permutation(n_units)[units]
-    n_folds = _fold_count(n_rows, n_units, serial) if cross_validate else 1
+    splitter = Splitter(n_rows, groups, serial)
+    n_folds = _fold_count(n_rows, splitter.n_units, serial) if cross_validate else 1
     if n_folds > 1:
-        held = [np.flatnonzero(places * n_folds // n_units == fold) for fold in range(n_folds)]
+        held = [np.flatnonzero(splitter.folds(n_folds) == fold) for fold in range(n_folds)]
     else:
         share = _HELD_SHARE if n_rows <= MANY_ROWS else min(_LARGE_HELD_SHARE, _MOST_HELD / n_rows)
-        # Units differ in size, so the cut falls at the unit nearest to that share of the rows.
-        after = n_rows - np.bincount(places).cumsum()[:-1]
-        held = [np.flatnonzero(places > np.abs(after - share * n_rows).argmin())]
+        held = [splitter.hold_out(share)]
 
-    gap = min(_LONGEST_GAP, int(_GAP_SHARE * n_rows)) if serial else 0
     # One group can be far more rows than a test needs.
-    tested, folds = [own[:MANY_ROWS] for own in held], []
-    for own, part in zip(held, tested, strict=True):
-        trains = np.ones(n_rows, bool)
-        trains[own] = trains[max(0, own[0] - gap) : own[0]] = False
-        trains[own[-1] : own[-1] + gap + 1] = False
-        folds.append((Rows(rows.data, rows.index[trains]), Rows(rows.data, rows.index[part])))
-
+    tested = [own[:MANY_ROWS] for own in held]
+    folds = [
+        (
+            Rows(rows.data, rows.index[splitter.training_rows(own)]),
+            Rows(rows.data, rows.index[part]),
+        )
+        for own, part in zip(held, tested, strict=True)
+    ]
     strata = np.concatenate([np.full(len(own), fold * serial) for fold, own in enumerate(tested)])
     scheme = _scheme(held, n_rows, serial, groups is not None)
     if groups is not None:

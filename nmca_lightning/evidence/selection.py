@@ -10,7 +10,8 @@ from nmca_lightning.evidence.fitter import Fitter
 from nmca_lightning.evidence.plan import Plan, plan_folds
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL
 from nmca_lightning.evidence.significance import run_tests
-from nmca_lightning.models.base import MIN_ROWS, MultiviewModel
+from nmca_lightning.models.base import MultiviewModel
+from nmca_lightning.models.checks import MIN_ROWS
 from nmca_lightning.models.classical import CCA
 from nmca_lightning.models.spline_nmca import SplineNMCA
 

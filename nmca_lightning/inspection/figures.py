@@ -7,12 +7,13 @@ from matplotlib.figure import Figure
 
 from nmca_lightning import plots
 from nmca_lightning.data.rows import Rows
-from nmca_lightning.inspection.loadings import Model, loadings
+from nmca_lightning.inspection.loadings import loadings
+from nmca_lightning.networks.predictor import Predictor
 
 
 @torch.no_grad()
 def model_figures(
-    model: Model,
+    model: Predictor,
     rows: Rows,
     groups: Sequence[Sequence[int]] | None = None,
     most: int | None = None,
@@ -21,9 +22,9 @@ def model_figures(
     the ``curves``."""
     views, data = rows.take().views, rows.data
     labels = None if data.labels is None else data.labels[rows.index]
-    shared = model.shared(views)[:, :most].cpu().numpy()
+    shared = rows.collect(model.shared)[:, :most].numpy()
     figures = {"components": plots.plot_components(shared, labels, groups)}
-    if all(view.ndim == 2 for view in views):
+    if all(len(shape) == 1 and None not in shape for shape in model.shapes):
         tables = [table.iloc[:, :most] for table in loadings(model, rows)]
         figures["loadings"] = plots.plot_loadings(tables, data.names)
         if model.linearizes:

@@ -1,26 +1,16 @@
 """Which channels carry each component."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import pandas as pd
 import torch
 
 from nmca_lightning.data.rows import Rows
+from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.numerics.columns import column_correlations
 
 _MAX_ROWS, _MIN_ROWS, _MAX_VALUES = 10_000, 500, 2**21
-
-
-class Model(Protocol):
-    """What is needed of a ``MultiviewModel``, whose callbacks draw on this module."""
-
-    n_components: int
-
-    @property
-    def linearizes(self) -> bool: ...
-    def shared(self, views: Sequence[Any]) -> torch.Tensor: ...
-    def linearize(self, views: Sequence[Any]) -> list[Any]: ...
 
 
 def bounded(rows: Rows) -> Rows:
@@ -32,19 +22,19 @@ def flat_arrays(views: Sequence[Any]) -> list[Any]:
     return [None if v is None else torch.as_tensor(v).cpu().flatten(1).numpy() for v in views]
 
 
-def linearized_arrays(model: Model, views: Sequence[Any]) -> list[Any]:
+def linearized_arrays(model: Predictor, views: Sequence[Any]) -> list[Any]:
     return flat_arrays(model.linearize(views) if model.linearizes else views)
 
 
 @torch.no_grad()
-def loadings(model: Model, rows: Rows) -> list[pd.DataFrame]:
+def loadings(model: Predictor, rows: Rows) -> list[pd.DataFrame]:
     """For each view, the (channels, K) correlations of its channels with the shared components.
 
     Channels are linearized first, where the model can do that. The index holds their names.
     """
     views = [view.double() for view in bounded(rows).take().views]
     shared = model.shared(views).cpu().numpy()
-    columns = [f"shared_{k + 1}" for k in range(model.n_components)]
+    columns = [f"shared_{k + 1}" for k in range(shared.shape[1])]
     return [
         pd.DataFrame(column_correlations(view, shared), names, columns)
         for view, names in zip(linearized_arrays(model, views), rows.data.channels, strict=True)

@@ -6,20 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from nmca_lightning.data.rows import Rows
+from nmca_lightning.encoders.registry import per_view
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
-from nmca_lightning.networks.fitted import Affine, KernelFeatures
-from nmca_lightning.networks.preparation import fit_standardizers
-from nmca_lightning.numerics.moments import blank_missing, present
+from nmca_lightning.networks.fitted import KernelFeatures
+from nmca_lightning.numerics.moments import present
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import (
-    Directions,
-    LinearFit,
-    RidgeChoice,
-    fit_linear,
-    fit_principal_axes,
-)
+from nmca_lightning.solvers.linear import Directions, RidgeChoice, fit_linear, fit_principal_axes
 
 LANDMARKS = 400
 _BANDWIDTH_ROWS = 4000
@@ -38,20 +32,15 @@ class CCA(ClosedFormModel):
         view_shapes: ViewShapes,
         n_components: int | None = None,
         ridge: float | list[float] | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(view_shapes, n_components)
-        self.ridges = [ridge] * len(self.widths) if isinstance(ridge, int | float) else ridge
-        if self.ridges is not None and (
-            len(self.ridges) != len(self.widths) or min(self.ridges) < 0
-        ):
+        super().__init__(view_shapes, n_components, **kwargs)
+        self.ridges = None if ridge is None else per_view(ridge, len(self.widths), "ridges")
+        if self.ridges is not None and min(self.ridges) < 0:
             raise InputError(f"ridge must be 0 or more, for all views or for each; got {ridge}")
 
-    def fit_features(self, rows: Rows, progress: Progress) -> LinearFit:
-        return fit_linear(self.view_features, rows, self.n_components, self.ridges)
-
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
-        fit_standardizers(self.fronts, rows)
-        fit = self.fit_features(rows, progress)
+        fit = fit_linear(self.predictor.features, rows, self.n_components, self.ridges)
         return fit.directions, fit.held_out
 
 
@@ -77,58 +66,40 @@ class KCCA(CCA):
             raise InputError("KCCA needs more landmarks than components, and a positive bandwidth")
         self.n_landmarks = n_landmarks
         self.bandwidths: Sequence[float] = (0.5, 1.0, 2.0) if bandwidth is None else (bandwidth,)
-        self.kernels: Any = nn.ModuleList(KernelFeatures(width) for width in self.widths)
-        self.heads = nn.ModuleList(Affine(1, self.n_components) for _ in self.widths)
+        self.predictor.networks = nn.ModuleList(KernelFeatures(width) for width in self.widths)
 
-    @property
-    def linearizes(self) -> bool:
-        return False
-
-    def features(self, index: int, scaled: Tensor) -> Tensor:
-        return self.kernels[index](scaled.flatten(1))
-
-    def project(self, index: int, view: Tensor) -> Tensor:
-        view, head = view.to(self.device), self.heads[index]
-        projected = self.kernels[index](self.fronts[index](view).flatten(1), head["weights"])
-        return blank_missing(projected - head["offsets"], view)
-
-    def fit_features(self, rows: Rows, progress: Progress) -> LinearFit:
-        views = rows.sample(self.n_landmarks).take().views
-        landmarks = [
-            front(v[present(v)]).flatten(1) for front, v in zip(self.fronts, views, strict=True)
-        ]
-
-        pilot = rows.sample(_BANDWIDTH_ROWS) if len(self.bandwidths) > 1 else rows
+    def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
+        predictor, views = self.predictor, rows.sample(self.n_landmarks).take().views
+        landmarks = predictor.preparation([view[present(view)] for view in views])
+        tuning = rows.sample(_BANDWIDTH_ROWS) if len(self.bandwidths) > 1 else rows
 
         def choose(rows: Rows) -> RidgeChoice:
             # Kernels put all views on one footing, and with many of them a solve takes seconds.
             alike = len(self.widths) > 4
-            return RidgeChoice(self.view_features, rows, self.n_components, self.ridges, alike)
+            return RidgeChoice(predictor.features, rows, self.n_components, self.ridges, alike)
 
         def attempt(bandwidth: float) -> tuple[RidgeChoice, dict[str, Any]]:
-            for kernel, sample in zip(self.kernels, landmarks, strict=True):
-                kernel.fit(sample, bandwidth)
+            for kernel, sample in zip(predictor.networks, landmarks, strict=True):
+                kernel.fit(sample.flatten(1), bandwidth)
             progress.update()
-            return choose(pilot), self.kernels.state_dict()
+            return choose(tuning), predictor.networks.state_dict()
 
         choice, kernels = max(map(attempt, self.bandwidths), key=lambda a: a[0].held_out.mean())
-        self.kernels.load_state_dict(kernels)
-        return (choice if pilot is rows else choose(rows)).solve()
+        predictor.networks.load_state_dict(kernels)
+        fit = (choice if tuning is rows else choose(rows)).solve()
+        return fit.directions, fit.held_out
 
 
-class PCA(CCA):
+class PCA(ClosedFormModel):
     """Each standardised view's K principal components, rotated so that the views line up."""
 
-    def __init__(self, view_shapes: ViewShapes, n_components: int | None = None) -> None:
-        super().__init__(view_shapes, n_components, ridge=0.0)
-        self.hparams.pop("ridge", None)
-
-    def fit_features(self, rows: Rows, progress: Progress) -> LinearFit:
-        axes = fit_principal_axes(self.view_features, rows, self.n_components)
+    def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
+        features = self.predictor.features
+        axes = fit_principal_axes(features, rows, self.n_components)
 
         def scores(views: list[Tensor]) -> list[Tensor]:
-            return [view @ own for view, own in zip(self.view_features(views), axes, strict=True)]
+            return [view @ own for view, own in zip(features(views), axes, strict=True)]
 
-        fit = fit_linear(scores, rows, self.n_components, self.ridges)
+        fit = fit_linear(scores, rows, self.n_components, [0.0] * len(axes))
         weights = [own @ turn for own, turn in zip(axes, fit.directions.weights, strict=True)]
-        return LinearFit(Directions(weights, fit.directions.offsets), fit.ridges, fit.held_out)
+        return Directions(weights, fit.directions.offsets), fit.held_out

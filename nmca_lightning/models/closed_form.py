@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from nmca_lightning.data.rows import Batch, Rows
-from nmca_lightning.models.base import CALIBRATION_ROWS, MultiviewModel, ViewShapes
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.errors import InputError
+from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions
+from nmca_lightning.solvers.linear import Directions, pilot_rows
 
 
 class ClosedFormModel(MultiviewModel):
@@ -17,33 +18,38 @@ class ClosedFormModel(MultiviewModel):
 
     is_solved = True
 
-    def __init__(self, view_shapes: ViewShapes, n_components: int | None = None) -> None:
-        super().__init__(view_shapes, n_components)
+    def __init__(
+        self,
+        view_shapes: ViewShapes,
+        n_components: int | None = None,
+        scaling: Scaling | list[Scaling] = "auto",
+    ) -> None:
+        super().__init__(view_shapes, n_components, scaling)
+        if any(None in shape for shape in self.view_shapes):
+            raise InputError("A view of varying length needs an encoder; use NMCA or DCCA")
         # DDP refuses a module with nothing to train, and checkpoints wait for a first step.
         self.placeholder = nn.Parameter(torch.zeros(()))
 
-    def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, torch.Tensor]:
-        """Fit the fronts and features; return the heads and their (K,) held-out correlations."""
+    def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor | None]:
+        """The linear heads for ``self.predictor.features``, whose scaling is fitted already.
+
+        Returns:
+            The heads and, if it has measured them, their (K,) correlations on held-out rows.
+        """
         raise NotImplementedError
 
-    def prepare(self, rows: Rows, progress: Progress) -> None:
-        self.cpu()
+    def start(self, rows: Rows, progress: Progress) -> None:
         directions, held_out = self.solve(rows, progress)
-        self.record.held_out = held_out.tolist()
-        sample = rows.sample(CALIBRATION_ROWS).take()
-        components = self.adopt(directions, directions(self.view_features(sample.views)), sample)
-        if self.curves:
-            weights = [head["weights"] for head in self.heads]
-            self.fusion.fit_channels(components, sample.views, self.curves, weights)
-        else:
-            self.fusion.fit(components)
+        self.predictor.set_heads(directions)
+        sample = pilot_rows(rows)
+        self.predictor.calibrate(sample.collect(self.predictor.aligned, dim=1), sample, held_out)
 
     def configure_optimizers(self) -> Any:
         return torch.optim.SGD([self.placeholder], lr=0)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> torch.Tensor:
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         self.trainer.should_stop = True
         return 0 * self.placeholder
 
     def on_train_epoch_end(self) -> None:
-        self.log("score", sum(self.record.held_out) / self.n_components)
+        self.log("score", self.record.score)

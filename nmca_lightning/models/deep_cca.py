@@ -2,21 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nmca_lightning.data.rows import Batch
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
-from nmca_lightning.models.gradient import Encoded, GradientModel
+from nmca_lightning.models.encoding import Encoded
+from nmca_lightning.models.gradient import GradientModel
 from nmca_lightning.models.losses import cca_loss, gcca_loss
 from nmca_lightning.networks.towers import Tower
-
-
-def _embeddings(views: list[Encoded]) -> list[Tensor]:
-    return [
-        v.embedding if v.has is None else torch.where(v.has, v.embedding, torch.nan) for v in views
-    ]
 
 
 class DCCA(GradientModel):
@@ -32,7 +26,7 @@ class DCCA(GradientModel):
         super().setup(stage)
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
-        return {"correlation": cca_loss(_embeddings(views))}
+        return {"correlation": cca_loss([view.known_embedding for view in views], self.processes)}
 
 
 class DCCAE(DCCA):
@@ -63,4 +57,4 @@ class DGCCA(DCCA):
     """Deep generalised CCA (Benton et al., 2017): all views predict one common target."""
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
-        return {"matching": gcca_loss(_embeddings(views))}
+        return {"matching": gcca_loss([view.known_embedding for view in views], self.processes)}

@@ -1,62 +1,44 @@
 """The base of models that are trained by gradient steps."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import asdict
+from typing import Any, Literal
 
-import numpy as np
-import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor
 
-from nmca_lightning.data.distributed import own_span, rank, world_size
-from nmca_lightning.data.rows import Batch, Rows, rows_of
-from nmca_lightning.encoders import MLP
+from nmca_lightning.data.rows import Batch
+from nmca_lightning.datamodules.feed import as_batch
 from nmca_lightning.encoders.channelwise import apply_each
-from nmca_lightning.errors import CollapseError, InputError
-from nmca_lightning.models.base import CALIBRATION_ROWS, ViewShapes
+from nmca_lightning.errors import InputError
+from nmca_lightning.models import optimizers
+from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.checkpoints import KEY
+from nmca_lightning.models.encoding import BatchEncoder, Encoded, seeded
 from nmca_lightning.models.network_model import NetworkModel
-from nmca_lightning.models.recipes import PLAIN, regularised, scarcity
-from nmca_lightning.models.snapshots import Average, Best
-from nmca_lightning.networks.preparation import fit_standardizers
-from nmca_lightning.networks.towers import InputNoise
-from nmca_lightning.numerics.linalg import component_correlations
-from nmca_lightning.numerics.moments import ViewMoments, blank_missing, present
-from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions, RidgePath, fit_linear
-from nmca_lightning.solvers.robust import robust_residuals
-
-# Rows that align the views, and rows that judge them, after each epoch.
-_JUDGING_ROWS = 10_000
-
-
-class Encoded(NamedTuple):
-    """One view of a training batch.
-
-    Attributes:
-        blur: (rows, K) noise for a decoder's input, or 0.
-        has: (rows, 1), or None if no row can lack the view.
-    """
-
-    scaled: Tensor
-    features: Tensor
-    embedding: Tensor
-    blur: Tensor | float
-    has: Tensor | None
+from nmca_lightning.models.recipes import choose_recipe
+from nmca_lightning.models.selection import Average, Best
+from nmca_lightning.models.warm_start import WarmStart
+from nmca_lightning.networks.towers import start_towers
 
 
 class GradientModel(NetworkModel):
-    """After each epoch the views are aligned and judged on the validation rows. The model that
+    """After each epoch the views are aligned and scored on the validation rows. The model that
     training leaves, and that every checkpoint predicts with, is the best so far.
 
     Settings left at None follow the encoders: MLPs are regularised, and others get plain Adam.
 
     Args:
-        learning_rate: AdamW's; 3e-3 for MLPs, else 1e-3.
-        weight_decay: AdamW's; 0.15 for MLPs, else 0.
+        learning_rate: 3e-3 for MLPs, else 1e-3.
+        weight_decay: 0.15 for MLPs, else 0.
         input_noise: Deviation of the noise added to standardised inputs. For MLPs 0.5, and less
             where rows are plentiful; else 0.
         averaging_steps: Steps over which weights are averaged; 200 for MLPs, else 1.
         keep_best: False leaves the last weights instead of the best.
+        encoder_learning_rate: A rate of their own for the encoders, or for each, as for a backbone.
+        optimizer: Makes an optimiser from parameter groups, in place of AdamW.
+        lr_scheduler: Makes a scheduler from the optimiser.
+        lr_scheduler_interval: When the scheduler steps.
     """
 
     def __init__(
@@ -68,122 +50,22 @@ class GradientModel(NetworkModel):
         input_noise: float | None = None,
         averaging_steps: int | None = None,
         keep_best: bool = True,
+        encoder_learning_rate: float | list[float | None] | None = None,
+        optimizer: OptimizerCallable | None = None,
+        lr_scheduler: LRSchedulerCallable | None = None,
+        lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
         **kwargs: Any,
     ) -> None:
         super().__init__(view_shapes, n_components, **kwargs)
-        self.seed = int(torch.randint(2**31, ()))
-        self.best, self.average = Best(), Average([], 1)
-        self._noises: list[InputNoise] = []
-        self._noise_level = 0.0
-        self._scaled: tuple[Batch | None, list[Tensor]] = (None, [])
-        self._resumed_average: list[Tensor] | None = None
-        self._judged_at, self._score = -1, 0.0
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this some forty times a step, and torch's checks cost a tenth of that step.
-        if name == "_current_fx_name":
-            object.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def build_towers(self, table_encoder: str) -> None:
-        super().build_towers(table_encoder)
-        mlps = all(isinstance(tower.encoder, MLP) for tower in self.towers)
-        recipe = regularised(self.n_components, self.widths) if mlps else PLAIN
-        self.recipe = recipe.overridden(self.hparams)
+        self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
+        self.recipe = choose_recipe(self.predictor, self.widths, 0, self.hparams)
+        self.best, self.average = Best(), Average(self, 1)
+        self.resumed: dict[str, Any] = {}
+        self._encoder: BatchEncoder | None = None
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
-        """Named terms. Their sum is minimised."""
+        """Named terms, from each view's ``Encoded`` rows of ``batch``. Their sum is minimised."""
         raise NotImplementedError
-
-    # Before the first step
-
-    def prepare(self, rows: Rows, progress: Progress) -> None:
-        self.cpu()
-        if not self.record.data:
-            self.start(rows, progress)
-        given = self.hparams["input_noise"] is not None
-        self._noise_level = self.recipe.input_noise * (1 if given else scarcity(rows))
-        sample = rows.sample(1000).take().views
-        self._noises = [
-            InputNoise(front(view))
-            for front, view in zip(self.fronts, sample, strict=True)
-            if self.recipe.input_noise
-        ]
-        self._may_lack_views = any(not present(v).all() for block in rows for v in block.views)
-        self.best, self._judged_at = Best(), -1
-
-    def start(self, rows: Rows, progress: Progress) -> None:
-        """Learn the scaling and, unless the start is random, begin at ridge CCA."""
-        fit_standardizers(self.fronts, rows)
-        if self.starts:
-            self.start_towers(self.fit_scaled(rows))
-
-    def fit_scaled(self, rows: Rows) -> Directions:
-        def scaled(views: list[Tensor]) -> list[Tensor]:
-            return [blank_missing(front(v), v) for front, v in zip(self.fronts, views, strict=True)]
-
-        return fit_linear(scaled, rows, self.n_components).directions
-
-    def configure_optimizers(self) -> Any:
-        return torch.optim.AdamW(
-            self.towers.parameters(),
-            lr=self.recipe.learning_rate,
-            weight_decay=self.recipe.weight_decay,
-            # Lightning cannot clip a fused optimiser's gradients under mixed precision.
-            fused=not self.trainer.gradient_clip_val,
-        )
-
-    def on_fit_start(self) -> None:
-        # A loaded model is in eval mode. Modules that the user froze in a fresh one stay so.
-        if not self.training:
-            self.train()
-
-    def on_train_start(self) -> None:
-        source: Any = getattr(self.trainer, "datamodule", None)
-        self._batch_rows = min(source.batch_size, rows_of(source, "train").count)
-        self._noises = [noise.to(next(self.parameters())) for noise in self._noises]
-        self.seed = int(self.trainer.strategy.broadcast(self.seed))
-        self.average = Average(self.towers.parameters(), self.recipe.averaging_steps)
-        for value, saved in zip(self.average.values, self._resumed_average or [], strict=False):
-            value.copy_(saved)
-        self._resumed_average, self._averaged_at = None, self.global_step
-        if not self.best.state:
-            self.judge()
-            self.after_start_is_judged()
-
-    def after_start_is_judged(self) -> None:
-        """The start is safe as the best so far; the live weights may now leave it."""
-
-    # Each step
-
-    def _seed_step(self, batch_idx: int, stream: int) -> None:
-        """Noise and dropout follow from the step's number, so a resumed run repeats them."""
-        seed = hash((self.seed, self.global_step, batch_idx, stream)) % 2**63
-        (torch.cuda if self.device.type == "cuda" else torch.default_generator).manual_seed(seed)
-
-    def encode(self, batch: Batch, batch_idx: int) -> list[Encoded]:
-        # When all rows fit in one batch, the loader hands over the same one at every step.
-        if self._scaled[0] is not batch:
-            pairs = zip(self.fronts, batch.views, strict=True)
-            self._scaled = batch, [front(view).to(self.dtype) for front, view in pairs]
-        inputs = scaled = self._scaled[1]
-        blurs: Any = [0.0] * len(scaled)
-        if self._noises:
-            # Drawn for the whole batch, so that the number of processes does not change it.
-            self._seed_step(batch_idx, -1)
-            own = own_span(self._batch_rows)
-            inputs = [
-                view.add(noise(self._batch_rows)[own].view_as(view), alpha=self._noise_level)
-                for view, noise in zip(scaled, self._noises, strict=True)
-            ]
-            blurs = scaled[0].new_empty(len(scaled), self._batch_rows, self.n_components)
-            blurs = blurs.normal_(std=self.recipe.input_noise)[:, own]
-        self._seed_step(batch_idx, rank())
-        encoded = apply_each([tower.encoder for tower in self.towers], inputs)
-        embeddings = [t(x, f) for t, x, f in zip(self.towers, inputs, encoded, strict=True)]
-        has = [present(view)[:, None] if self._may_lack_views else None for view in batch.views]
-        return list(map(Encoded, scaled, encoded, embeddings, blurs, has))
 
     def mean_square(self, errors: Sequence[Tensor], views: Sequence[Encoded]) -> Tensor:
         """Summed over views and coordinates, as in equation 14, and averaged over rows."""
@@ -191,140 +73,138 @@ class GradientModel(NetworkModel):
             (e if v.has is None else e.flatten(1) * v.has).square().sum()
             for e, v in zip(errors, views, strict=True)
         ]
-        # DDP averages the processes' gradients.
-        return sum(sums[1:], sums[0]) * (world_size() / self._batch_rows)
+        return sum(sums[1:], sums[0]) * views[0].row_weight
 
     def reconstruction(
         self, codes: Sequence[Tensor], views: Sequence[Encoded]
     ) -> dict[str, Tensor]:
-        if not self.recipe.reconstruction_weight:
+        """λ times the error with which the decoders rebuild their views from ``codes``."""
+        own = [index for index, tower in enumerate(self.towers) if tower.decoder is not None]
+        if not own:
             return {}
-        rebuilt = apply_each([tower.decoder for tower in self.towers], codes)
-        errors = [own - view.scaled for own, view in zip(rebuilt, views, strict=True)]
-        return {
-            "reconstruction": self.recipe.reconstruction_weight * self.mean_square(errors, views)
-        }
+        rebuilt = apply_each([self.towers[n].decoder for n in own], [codes[n] for n in own])
+        errors = [view - views[n].scaled for n, view in zip(own, rebuilt, strict=True)]
+        error = self.mean_square(errors, [views[n] for n in own])
+        return {"reconstruction": self.recipe.reconstruction_weight * error}
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        terms = self.losses(self.encode(batch, batch_idx), batch)
+    def _choose_recipe(self) -> None:
+        """Again, as it depends on the networks and the rows, which a fit or a checkpoint brings."""
+        feed: Any = self.feed
+        n_rows = feed.rows("train").count if feed and feed.trainer.state.fn == "fit" else 0
+        self.recipe = choose_recipe(self.predictor, self.widths, n_rows, self.hparams)
+
+    def setup(self, stage: str) -> None:
+        self.best, self.average = Best(), Average(self, 1)
+        super().setup(stage)
+        self._choose_recipe()
+
+    def configure_optimizers(self) -> Any:
+        return optimizers.configure(self)
+
+    def settings(self) -> dict[str, Any]:
+        used = {name: v for name, v in asdict(self.recipe).items() if name in self.hparams}
+        return {**self.arguments(), **used, **optimizers.settings(self.trainer)}
+
+    def on_train_start(self) -> None:
+        feed: Any = self.feed
+        saved, self.resumed = self.resumed, {}
+        # A loaded model is in eval mode. Modules that the user froze in a fresh one stay so.
+        if not self.training:
+            self.train()
+        self.seed = self.processes.decide(lambda: saved.get("seed", self.seed))
+        self._encoder = BatchEncoder(
+            self.predictor, self.processes, self.recipe, feed.rows("train"), feed.may_lack_views()
+        )
+        self.best = Best()
+        vars(self.best).update(saved.get("best", {}))
+        if not saved:
+            start = self.warm_start or WarmStart()
+            self.best.update(self, keep_last=True, is_solved=start.directions is not None)
+            if start.kernel_maps is not None:
+                start_towers(self.towers, start.kernel_maps)
+        self.average = Average(self, self.recipe.averaging_steps, self.global_step)
+        for value, stored in zip(self.average.values, saved.get("average", []), strict=False):
+            value.copy_(stored)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.average.update(self.global_step)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        assert self._encoder is not None
+        batch, key = as_batch(batch), (self.seed, self.global_step, batch_idx)
+        # Dropout follows from the step's number, so a resumed run repeats it.
+        with seeded(self.device, *key, self.processes.rank):
+            terms = self.losses(self._encoder(batch, key), batch)
         first, *others = terms.values()
         loss = sum(others, first)
         # One call of self.log costs a fifth of a fast step.
         if (self.global_step + 1) % max(1, getattr(self.trainer, "log_every_n_steps", 1)) == 0:
-            values = {
-                f"train/{name}": term.detach() for name, term in {**terms, "loss": loss}.items()
-            }
-            self.log_dict(values, sync_dist=True)
+            values = {f"train/{name}": v.detach() for name, v in {**terms, "loss": loss}.items()}
+            self.log_dict(values, sync_dist=True, batch_size=len(batch.views[0]))
         return loss
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self._update_average()
-
-    def _update_average(self) -> None:
-        if self._averaged_at != self.global_step:
-            self._averaged_at = self.global_step
+    def _update_best(self) -> None:
+        if self.best.last_step != self.global_step:
             self.average.update(self.global_step)
+            with self.average.swapped_in():
+                self.best.update(self, keep_last=not self.hparams["keep_best"])
 
-    # After each epoch
-
-    def align(self, embeddings: Tensor, names: Sequence[str]) -> Directions:
-        if embeddings.isinf().any() or embeddings.isnan().all(dim=(1, 2)).any():
-            raise CollapseError("The embeddings are no longer finite. Lower the learning rate")
-        widths = [self.n_components] * len(embeddings)
-        names = [f"The embedding of {name}" for name in names]
-        path = RidgePath(ViewMoments(widths).add(list(embeddings)), self.n_components, names)
-        return path.solve([0.0] * len(widths))
-
-    def judge(self) -> None:
-        """Align the views on training rows, score them on validation rows, and keep the best."""
-        if self._judged_at == self.global_step:
-            return
-        self._judged_at, is_start = self.global_step, not self.best.state
-        self._update_average()
-        source = getattr(self.trainer, "datamodule", None)
-        train, val = (rows_of(source, part).sample(_JUDGING_ROWS) for part in ("train", "val"))
-        with self.average.swapped_in(), self.frozen():
-            embeddings = self.embed(train)
-            directions = self.align(embeddings, train.data.names)
-            if is_start and self.starts and not self.record.held_out:
-                # The solver has aligned its start, and with more care for outliers.
-                identity = torch.eye(self.n_components, dtype=torch.float64)
-                directions = Directions(
-                    [identity] * len(embeddings), [identity[0] * 0] * len(embeddings)
-                )
-            judged = directions(list(self.embed(val) if val.count else embeddings))
-            correlations, gap = (
-                component_correlations(judged),
-                float(robust_residuals(judged).log().mean()),
-            )
-            self._score = float(correlations.mean())
-            positions = np.arange(train.count)[:: -(-train.count // CALIBRATION_ROWS)]
-            sample = train.take(positions)
-            components = directions(list(embeddings[:, positions])).to(self.device)
-            components = self.adopt(directions, components, sample)
-            if self.best.is_beaten_by(self._score, gap) or not self.hparams["keep_best"]:
-                self.fit_fusion(components, sample)
-                self.record.held_out = correlations.tolist()
-                self.best.replace(self, self._score, self.global_step)
-                if is_start and self.starts:
-                    self.best.gap_limit = gap
-
-    def fit_fusion(self, components: Tensor, sample: Batch) -> None:
-        if not self.curves or not (self.channelwise or not self.best.state):
-            return self.fusion.fit(components)
-        weights = [
-            (tower.skip or tower.project).weight.T.double() @ head["weights"]
-            for tower, head in zip(self.towers, self.heads, strict=True)
-        ]
-        self.fusion.fit_channels(
-            components, [v.to(self.device) for v in sample.views], self.curves, weights
-        )
-
-    def on_validation_start(self) -> None:
+    def on_validation_epoch_start(self) -> None:
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self.judge()
+            self._update_best()
+            self.log("score", self.best.last_score)
 
-    def validation_step(self, batch: Batch, batch_idx: int = 0) -> None:
-        with self.average.swapped_in():
-            super().validation_step(batch, batch_idx)
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        batch, encode = as_batch(batch), BatchEncoder(self.predictor, self.processes, self.recipe)
+        with self.average.swapped_in(), seeded(self.device, self.seed):
+            loss = sum(self.losses(encode(batch), batch).values())
+            return {**super().validation_step(batch), "loss": loss}
 
     def on_train_epoch_end(self) -> None:
-        self.judge()
-        self.log("score", self._score)
+        self._update_best()
+        self.log("score", self.best.last_score)
 
     def on_train_end(self) -> None:
-        self.judge()
+        self._update_best()
         self.load_state_dict(self.best.state)
-        self._scaled = (None, [])
-        self.average = Average([], 1)
+        self.average, self._encoder = Average(self, 1), None
 
-    # Checkpoints
+    def on_fit_end(self) -> None:
+        # A further fit goes on from the trained weights.
+        self.warm_start = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         if not self.best.state:
             return
-        if self.average.values:
-            self._update_average()
+        self.average.update(self.global_step)
         if "optimizer_states" in checkpoint:
             checkpoint[KEY]["training"] = {
                 "weights": checkpoint["state_dict"],
                 "average": self.average.values,
-                "best": [self.best.score, self.best.gap_limit, self.best.step],
-                "judged": [self._judged_at, self._score],
+                "best": {name: value for name, value in vars(self.best).items() if name != "state"},
                 "seed": self.seed,
+                "optimizer": optimizers.kinds(self.trainer),
             }
         checkpoint["state_dict"] = self.best.state
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if self._trainer is None or self.trainer.state.fn != "fit":
+        if self.feed is None:
             return
-        if (training := checkpoint[KEY].get("training")) is None:
+        self.load_state_dict(checkpoint["state_dict"])
+        self._choose_recipe()
+        if self.trainer.state.fn != "fit":
+            return
+        if "optimizer_states" not in checkpoint:
             raise InputError(
                 "Cannot resume: the checkpoint holds a finished model and no optimiser"
             )
-        self.best = Best(checkpoint["state_dict"], *training["best"])
-        self._judged_at, self._score = training["judged"]
-        self.seed, self._resumed_average = training["seed"], training["average"]
-        checkpoint["state_dict"] = training["weights"]
+        # The Tuner restores a checkpoint from before the first step, which has no such entry.
+        if training := checkpoint[KEY].get("training"):
+            optimizers.prepare_resuming(self, checkpoint, training["optimizer"])
+            self.resumed = {
+                **training,
+                "best": {**training["best"], "state": checkpoint["state_dict"]},
+            }
+            checkpoint["state_dict"] = training["weights"]

@@ -1,31 +1,27 @@
 """Nonlinear Multiview Component Analysis (Lyu and Fu, 2020)."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from lightning import Callback
-from torch import Tensor, nn
+from torch import Tensor
 
-from nmca_lightning.callbacks.procrustes import ProcrustesUpdate, solve_procrustes
+from nmca_lightning.callbacks.procrustes import DEFAULT_PERIOD, ProcrustesUpdate
 from nmca_lightning.data.rows import Batch, Rows
+from nmca_lightning.datamodules.feed import as_batch
 from nmca_lightning.encoders import MLP
 from nmca_lightning.models.base import ViewShapes
-from nmca_lightning.models.classical import KCCA, LANDMARKS
-from nmca_lightning.models.gradient import Encoded, GradientModel
-from nmca_lightning.models.snapshots import Average
-from nmca_lightning.models.spline_nmca import fit_curves
-from nmca_lightning.networks.preparation import ChannelCurves
+from nmca_lightning.models.checkpoints import KEY
+from nmca_lightning.models.encoding import Encoded
+from nmca_lightning.models.gradient import GradientModel
+from nmca_lightning.models.target import FEWEST_ROWS, NetworkTarget, TableTarget, snapshot
+from nmca_lightning.models.warm_start import WarmStart, fit_kernel, spline_start
+from nmca_lightning.networks.preparation import Preparation, Standardizer
 from nmca_lightning.networks.towers import Tower
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions, pilot_rows
-
-# By how much a kernel must beat the splines' held-out correlation to show that channels mix.
-_KERNEL_MARGIN = 0.02
-_KERNEL_RIDGE = 1.0
 
 
-def _ends_in_components(tower: Tower) -> bool:
+def _decodes_components(tower: Tower) -> bool:
     """Whether g reads B f: undoing an MLP's wide hidden layer would constrain nothing."""
     return isinstance(tower.encoder, MLP)
 
@@ -34,13 +30,12 @@ class NMCA(GradientModel):
     """Equation 14: each view's B f is fitted to a common U, while g undoes f.
 
     Tables start from the spline solver, unless ``random_start`` asks for the paper's start. With
-    ``encoder="auto"`` the encoders are channel-wise, or MLPs if a kernel fit shows that the shared
-    part is more than a mixture of bent channels.
+    ``encoder="auto"`` their networks are made as the fit begins: channel-wise, or MLPs if a kernel
+    fit shows that the shared part is more than a mixture of distorted channels.
 
     Args:
         reconstruction_weight: λ; for MLPs K over twice the mean width, at most 0.1; else 1e-3.
-        procrustes_every: Optimiser steps between updates of U; 100, or an eighth of a pass if that
-            is more.
+        procrustes_every: Optimiser steps between updates of U.
         zero_mean: False gives the paper's ablation without that constraint on U.
     """
 
@@ -49,98 +44,109 @@ class NMCA(GradientModel):
         view_shapes: ViewShapes,
         n_components: int | None = None,
         reconstruction_weight: float | None = None,
-        procrustes_every: int | None = None,
+        procrustes_every: int | None = DEFAULT_PERIOD,
         zero_mean: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(view_shapes, n_components, **kwargs)
-        ProcrustesUpdate(procrustes_every)
-        self.target: Tensor | None = None
-        self._first_sum: Tensor | None = None
-        self._kernel_maps: Directions | None = None
-        if self.starts:
-            self.fronts = nn.ModuleList(ChannelCurves(width) for width in self.widths)
+        self.updater = ProcrustesUpdate(procrustes_every, zero_mean)
+        self.target: TableTarget | NetworkTarget | None = None
+        if self.layout.warm:
+            self.predictor.preparation = Preparation.of_curves(self.widths)
 
-    def default_table_encoder(self) -> str:
+    def table_encoder(self) -> str:
         # Only an MLP has dropout, and only it can keep up with a convolution.
-        mixes = self.hparams["dropout"] or any(len(shape) > 1 for shape in self.view_shapes)
-        return "mlp" if mixes else "channelwise"
+        if self.hparams["dropout"] or any(len(shape) > 1 for shape in self.view_shapes):
+            return "mlp"
+        return "" if self.layout.warm and self.layout.is_automatic else "channelwise"
 
     def decoder_inputs(self, tower: Tower) -> int:
         if self.hparams["reconstruction_weight"] == 0:
             return 0
-        return self.n_components if _ends_in_components(tower) else tower.n_features
+        return self.n_components if _decodes_components(tower) else tower.n_features
 
-    def own_callbacks(self) -> Iterable[Callback]:
-        update = ProcrustesUpdate(self.hparams["procrustes_every"], self.hparams["zero_mean"])
-        return [update, *super().own_callbacks()]
+    def own_callbacks(self) -> list[Callback]:
+        return [self.updater, *super().own_callbacks()]
 
-    def start(self, rows: Rows, progress: Progress) -> None:
-        if not self.starts:
-            super().start(rows, progress)
-            if not self.hparams["random_start"]:
-                # The U of random networks takes dozens of updates to become a useful target.
-                self._aim_at(self._fit_kernel(rows, progress), rows)
-            return
-        spline = fit_curves(self.curves, rows, self.n_components, progress)
-        may_choose = all(choice == "auto" for choice in self.choices) and spline.typical is None
-        if may_choose or not self.channelwise:
-            kernel = self._fit_kernel(rows, progress)
-            gain = torch.tensor(kernel.record.held_out).mean() - spline.held_out.mean()
-            if may_choose and (gain > _KERNEL_MARGIN or sum(self.widths) > rows.count):
-                self.build_towers("mlp")
-            if not self.channelwise:
-                if spline.prior is not None and spline.typical is None:
-                    # Curves that only roughly fit squeeze away detail that an MLP could use.
-                    spline = fit_curves(self.curves, rows, self.n_components, progress, bend=False)
-                self._aim_at(kernel, rows)
-                self._kernel_maps = self._nearest_maps(kernel, rows)
-        self.start_towers(spline.directions)
-
-    def _fit_kernel(self, rows: Rows, progress: Progress) -> KCCA:
-        landmarks = max(LANDMARKS, 2 * self.n_components)
-        kernel = KCCA(self.view_shapes, self.n_components, landmarks, 1.0, ridge=_KERNEL_RIDGE)
-        kernel.prepare(pilot_rows(rows), progress)
-        return kernel
-
-    def _aim_at(self, kernel: KCCA, rows: Rows) -> None:
-        """Have the first U come from the kernel fit's components."""
-        self._first_sum = rows.collect(
-            lambda views: kernel.aligned(views).nanmean(dim=0), self.n_components
-        )
-
-    def _nearest_maps(self, kernel: KCCA, rows: Rows) -> Directions:
-        """The linear maps that best follow the kernel fit's components."""
-        sample = rows.sample(2000).take().views
-        target, weights = solve_procrustes(kernel.aligned(sample).nanmean(dim=0)), []
-        for front, view in zip(self.fronts, sample, strict=True):
-            # Ridge regression in the rows' space, which suits views of any width.
-            scaled = front(view)
-            gram = scaled @ scaled.T + len(view) * torch.eye(len(view))
-            weights.append(scaled.T @ torch.linalg.solve(gram, target))
-        return Directions(weights, [target[0] * 0] * len(weights))
-
-    def after_start_is_judged(self) -> None:
-        if self._kernel_maps is not None:
-            self.start_towers(self._kernel_maps)
-            self.average = Average(self.towers.parameters(), self.recipe.averaging_steps)
-        self._first_sum = self._kernel_maps = None
-
-    def summed_embeddings(self, rows: Rows) -> Tensor:
-        """(rows, K) the sum over views of B f, which equation 19 turns into U."""
-        if self._first_sum is not None and self.global_step == 0:
-            return self._first_sum
-        return self.embed(rows, summed=True)[0]
+    def solve_start(self, rows: Rows, progress: Progress) -> WarmStart:
+        if self.layout.warm:
+            mixes = any(tower.mixes for tower in self.towers) if self.record.encoder else None
+            return spline_start(self.predictor, rows, mixes, progress)
+        is_scaled = all(isinstance(step, Standardizer) for step in self.predictor.preparation)
+        if self.hparams["random_start"] or not is_scaled or getattr(rows, "ragged", None):
+            return WarmStart()
+        # The U of random networks takes dozens of updates to become a useful target.
+        return WarmStart(kernel=fit_kernel(self.predictor, rows, progress))
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
-        assert self.target is not None
-        target = self.target.index_select(0, batch.rows)
-        # Without the blur, g would read the view's own part from differences too faint to matter.
+        target = self._target(views, batch).to(views[0].embedding)
+        # Without the noise, g would read the view's own part from differences too faint to matter.
         codes = [
-            view.embedding + view.blur if _ends_in_components(tower) else view.features
+            view.embedding + view.code_noise if _decodes_components(tower) else view.features
             for view, tower in zip(views, self.towers, strict=True)
         ]
         return {
             "matching": self.mean_square([view.embedding - target for view in views], views),
             **self.reconstruction(codes, views),
         }
+
+    def _target(self, views: list[Encoded], batch: Batch) -> Tensor:
+        if self.trainer.training and self.target is not None:
+            return self.target(batch)
+        # Held-out rows have no U, so equation 19 is solved for their batch.
+        own = torch.stack([view.known_embedding for view in views]).nanmean(dim=0)
+        summed = self.processes.gather_rows(own) if batch.n_shared else own
+        left, _, right = torch.linalg.svd(
+            (summed - summed.nanmean(dim=0)).nan_to_num().double(), False
+        )
+        target = len(summed) ** 0.5 * left @ right
+        return target[self.processes.span(len(target))] if batch.n_shared else target
+
+    def update_target(self, batch: Any, n_steps: int, zero_mean: bool) -> None:
+        """Solve equation 19 for the ``n_steps`` that begin with this batch."""
+        feed: Any = self.feed
+        step, train = self.global_step, feed.rows("train")
+        kernel = self.warm_start.kernel if self.warm_start and not step else None
+        if feed.direct:
+            seen = feed.trainer.train_dataloader.upcoming(n_steps, FEWEST_ROWS)
+            embed = self.predictor.embeddings if kernel is None else kernel.aligned
+            table = TableTarget.solve(embed, train, seen, zero_mean, self.processes, step)
+            self.target = table.to(self.towers[0].project.weight)
+        else:
+            n_rows = max(FEWEST_ROWS, n_steps * len(as_batch(batch).views[0]))
+            sample = train.sample(self.processes.decide(lambda: n_rows))
+            source = snapshot(self.predictor) if kernel is None else kernel.to(self.device)
+            self.target = NetworkTarget(source, sample, zero_mean, self.processes, step)
+
+    def on_train_start(self) -> None:
+        saved, feed = self.resumed.get("target"), self.feed
+        self.target = None
+        # A resumed run goes on with the U that it had, if it is to see the same batches.
+        if saved and feed and feed.direct and saved["schedule"] in (None, self._schedule()):
+            table = TableTarget(saved["step"], saved["values"], saved["rows"])
+            self.target = table.to(self.towers[0].project.weight)
+        super().on_train_start()
+
+    def _schedule(self) -> list[int]:
+        trainer: Any = self.trainer
+        loader, own = trainer.train_dataloader, (*trainer.callbacks, self.updater)
+        updater = next(callback for callback in own if isinstance(callback, ProcrustesUpdate))
+        return [
+            loader.batch_size,
+            loader.seed,
+            trainer.accumulate_grad_batches,
+            updater.every_n_steps,
+        ]
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        trainer: Any = self.trainer
+        # Lightning's Tuner runs without callbacks.
+        if not any(isinstance(callback, ProcrustesUpdate) for callback in trainer.callbacks):
+            self.updater.on_train_batch_start(trainer, self, batch)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if "training" in checkpoint[KEY] and isinstance(self.target, TableTarget):
+            schedule = None if self.target.rows is None else self._schedule()
+            checkpoint[KEY]["training"]["target"] = {**vars(self.target), "schedule": schedule}

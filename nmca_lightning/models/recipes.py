@@ -4,42 +4,48 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning.encoders import MLP
 from nmca_lightning.errors import InputError
+from nmca_lightning.networks.predictor import Predictor
 
+# With more rows a channel than this, input noise only hides faint shared directions.
 _SCARCE_ROWS_PER_CHANNEL = 12
 
 
 @dataclass(frozen=True)
 class Recipe:
-    learning_rate: float
-    weight_decay: float
-    input_noise: float
-    averaging_steps: int
-    reconstruction_weight: float
-
-    def overridden(self, given: Mapping[str, Any]) -> Self:
-        """With each setting that is not None in ``given``."""
-        changes = {name: given[name] for name in vars(self) if given.get(name) is not None}
-        for name, value in changes.items():
-            if not 0 <= value < inf:
-                raise InputError(f"{name} must be at least 0 and finite, not {value}")
-        return replace(self, **changes)
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.0
+    input_noise: float = 0.0
+    averaging_steps: int = 1
+    reconstruction_weight: float = 1e-3
+    code_noise: float = 0.0
 
 
-PLAIN = Recipe(1e-3, 0.0, 0.0, 1, 1e-3)
+def given_settings(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: hparams[name] for name in vars(Recipe()) if hparams.get(name) is not None}
+    for name, value in given.items():
+        if not 0 <= value < inf:
+            raise InputError(f"{name} must be at least 0 and finite, not {value}")
+    return given | ({"code_noise": given["input_noise"]} if "input_noise" in given else {})
 
 
-def regularised(n_components: int, widths: Sequence[int]) -> Recipe:
-    """An MLP can memorise the pairing of a few thousand rows; noise, decay and averaging stop it.
-
-    The reconstruction error sums over channels, so its weight falls as views widen.
-    """
-    return Recipe(3e-3, 0.15, 0.5, 200, min(0.1, 0.5 * n_components / fmean(widths)))
-
-
-def scarcity(rows: Rows) -> float:
-    """The share of the input noise that ``rows`` need. More only hides faint shared directions."""
-    return min(1.0, _SCARCE_ROWS_PER_CHANNEL * rows.row_values / rows.count)
+def choose_recipe(
+    predictor: Predictor, widths: Sequence[int], n_rows: int, hparams: Mapping[str, Any]
+) -> Recipe:
+    """Plain Adam, except for MLPs. They can memorise the pairing of a few thousand rows, which
+    noise, decay and averaging stop."""
+    recipe = Recipe()
+    if all(isinstance(getattr(tower, "encoder", None), MLP) for tower in predictor.networks):
+        recipe = Recipe(
+            learning_rate=3e-3,
+            weight_decay=0.15,
+            input_noise=0.5 * min(1.0, _SCARCE_ROWS_PER_CHANNEL * sum(widths) / max(1, n_rows)),
+            averaging_steps=200,
+            # The reconstruction error sums over channels, so its weight falls as views widen.
+            reconstruction_weight=min(0.1, 0.5 * predictor.n_components / fmean(widths)),
+            code_noise=0.5,
+        )
+    return replace(recipe, **given_settings(hparams))

@@ -1,14 +1,13 @@
 """NMCA with a monotone spline for each channel."""
 
-from collections.abc import Sequence
-
-from torch import Tensor, nn
+from torch import Tensor
 
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
-from nmca_lightning.networks.preparation import ChannelCurves
+from nmca_lightning.networks.predictor import Predictor
+from nmca_lightning.networks.preparation import Preparation
 from nmca_lightning.numerics.moments import spans
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.curves import SplineFit, fit_spline
@@ -16,18 +15,15 @@ from nmca_lightning.solvers.linear import Directions
 
 
 def fit_curves(
-    fronts: Sequence[ChannelCurves],
-    rows: Rows,
-    n_components: int,
-    progress: Progress,
-    bend: bool = True,
+    predictor: Predictor, rows: Rows, progress: Progress, bend: bool = True
 ) -> SplineFit:
-    """Run the spline solver, and give each view's front its curves."""
-    fit = fit_spline(rows, n_components, progress.update, bend)
-    for front, span in zip(fronts, spans([view.shape[1] for view in rows.data.views]), strict=True):
-        front.adopt(fit.linearizer, span)
+    """Run the spline solver, and make its curves the predictor's preparation."""
+    fit = fit_spline(rows, predictor.n_components, progress.update, bend)
+    widths = [view.shape[1] for view in rows.data.views]
+    for curves, span in zip(predictor.preparation.curves, spans(widths), strict=True):
+        curves.adopt(fit.linearizer, span)
         # A channel that was constant stays so, or a network after it would meet values unseen.
-        front.set(coefficients=front["coefficients"] * fit.varies[span, None])
+        curves.set(coefficients=curves["coefficients"] * fit.varies[span, None])
     return fit
 
 
@@ -43,8 +39,8 @@ class SplineNMCA(ClosedFormModel):
         for index, shape in enumerate(self.view_shapes):
             if len(shape) > 1:
                 raise InputError(f"view{index} holds images; flatten them, or use NMCA or DCCA")
-        self.fronts = nn.ModuleList(ChannelCurves(width) for width in self.widths)
+        self.predictor.preparation = Preparation.of_curves(self.widths)
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
-        fit = fit_curves(self.curves, rows, self.n_components, progress)
+        fit = fit_curves(self.predictor, rows, progress)
         return fit.directions, fit.held_out

@@ -1,6 +1,6 @@
 """Modules whose tensors are solved for, not trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -66,8 +66,35 @@ class Affine(Fitted):
         return features.double() @ self["weights"] - self["offsets"]
 
 
-class KernelFeatures(Fitted):
+class ViewNetwork(nn.Module):
+    """Maps one prepared view to the features that its linear head reads. This one only flattens.
+
+    Attributes:
+        mixes: Whether a feature draws on several channels, so that no channel is linearized.
+    """
+
+    mixes = False
+
+    def features(self, prepared: Tensor) -> Tensor:
+        """(rows, features)."""
+        return prepared.flatten(1)
+
+    def components(self, prepared: Tensor, head: Affine) -> Tensor:
+        """(rows, K) in float64."""
+        return head(self.features(prepared))
+
+    def linearize(self, prepared: Tensor) -> Tensor:
+        return prepared
+
+    def channel_weights(self, head: Affine) -> Tensor | None:
+        """(channels, K) the map from linearized channels to components, if it is linear."""
+        return None if self.mixes else head["weights"]
+
+
+class KernelFeatures(Fitted, ViewNetwork):
     """Nyström features of a Gaussian kernel, whose landmarks are standardised training rows."""
+
+    mixes = True
 
     def __init__(self, width: int) -> None:
         super().__init__(landmarks=filled(0, 1, width), rate=filled(1), whitener=filled(1, 1, 1))
@@ -79,9 +106,19 @@ class KernelFeatures(Fitted):
         variances, axes = principal_axes((-rate * squares).exp())
         self.set(landmarks=sample, rate=rate, whitener=axes * variances.clamp_min(1e-5).rsqrt())
 
-    def forward(self, view: Tensor, weights: Tensor | None = None) -> Tensor:
-        """The features or, far sooner than by way of them, their product with ``weights``."""
-        mixing = self["whitener"] if weights is None else self["whitener"] @ weights
-        # Distances for this many rows stay in the cache.
-        distances = (torch.cdist(part, self["landmarks"]) for part in view.split(512))
+    def _kernel_times(self, prepared: Tensor, mixing: Tensor) -> Tensor:
+        blocks = in_blocks(prepared.flatten(1), 512)
+        distances = (torch.cdist(block, self["landmarks"]) for block in blocks)
         return torch.cat([(d * d).mul_(-self["rate"]).exp_() @ mixing for d in distances])
+
+    def features(self, prepared: Tensor) -> Tensor:
+        return self._kernel_times(prepared, self["whitener"])
+
+    def components(self, prepared: Tensor, head: Affine) -> Tensor:
+        # Folding the head into the whitener saves the largest product.
+        return self._kernel_times(prepared, self["whitener"] @ head["weights"]) - head["offsets"]
+
+
+def in_blocks(values: Tensor, n_rows: int) -> Sequence[Tensor]:
+    """Blocks that stay in the processor's cache. An exported graph takes any number at once."""
+    return [values] if torch.compiler.is_exporting() else values.split(n_rows)

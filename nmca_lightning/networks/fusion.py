@@ -1,6 +1,7 @@
 """The stored reliability of each view, and the shared estimate that follows from it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,11 +50,16 @@ class Fusion(Fitted):
         self.set(unshared=errors.unshared, levels=errors.levels, weights=torch.cat(list(weights)))
 
     def forward(
-        self, components: Tensor, views: Sequence[Tensor], curves: Sequence[ChannelCurves]
+        self, components: Tensor, views: Sequence[Any], curves: Sequence[ChannelCurves]
     ) -> Tensor:
         """(rows, K) from (views, rows, K) components, NaN for each view that a row lacks."""
         if not self["levels"].numel():
             return fuse(components, self["unshared"].diag_embed()[:, None])
+        absent = components[0, :, :1] * torch.nan
+        views = [
+            absent.expand(-1, len(own["knots"])) if view is None else view
+            for view, own in zip(views, curves, strict=True)
+        ]
         weights = self["weights"].split([view.shape[1] for view in views])
         errors = Errors(self["levels"], self["unshared"])
         return fuse(components, errors.covariances(*_terms(curves, views), weights))

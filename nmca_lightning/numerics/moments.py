@@ -14,7 +14,7 @@ def spans(widths: Sequence[int]) -> list[slice]:
 
 def may_have_gaps(values: Tensor) -> bool:
     """A sum is far quicker than a mask. A GPU is not asked, as that would wait for it."""
-    return not values.is_cpu or bool(values.sum().isnan())
+    return not values.is_cpu or torch.compiler.is_exporting() or bool(values.sum().isnan())
 
 
 def present(view: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class Analysis:
                 "n_components": count,
                 "correlations": fit.correlations_,
                 "p_values": fit.p_values_,
-                "model": fit.model,
+                "model": getattr(fit.model, "__name__", fit.model),
                 "views": dict(zip(self.data.names, widths, strict=True)),
                 "evidence": asdict(self.evidence),
                 "theory": [asdict(condition) for condition in conditions],

@@ -16,7 +16,7 @@ def report_figures(analysis: Analysis) -> dict[str, Figure]:
     figures = {"correlations": plots.plot_correlations(*scores, fit.n_components_)}
     if not fit.n_components_:
         return figures
-    figures |= model_figures(fit.model_, bounded(analysis.rows), fit.groups_)
+    figures |= model_figures(fit.model_.predictor, bounded(analysis.rows), fit.groups_)
     if evidence.serial or analysis.recordings is not None:
         courses = plots.plot_time_courses(analysis.components, data.row_ids, data.labels)
         figures["time_courses"] = courses

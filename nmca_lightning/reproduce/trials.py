@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.callbacks.procrustes import solve_procrustes
 from nmca_lightning.datamodules import Digits, Faces, MultiviewDataModule, Synthetic
 from nmca_lightning.datamodules.faces import classification_errors
 from nmca_lightning.errors import CollapseError
@@ -16,6 +15,7 @@ from nmca_lightning.isa.trial import theorem_trial
 from nmca_lightning.metrics import ClusteringAccuracy, SubspaceDistance
 from nmca_lightning.models import NMCA, MultiviewModel
 from nmca_lightning.models.catalog import model_class
+from nmca_lightning.solvers.procrustes import solve_procrustes
 from nmca_lightning.training.trainers import fit_quietly
 
 Result = dict[str, Any]
@@ -58,10 +58,10 @@ def _score_synthetic(model: MultiviewModel, data: Synthetic) -> Result:
         estimate = estimate - estimate.mean(dim=0)
         if part == "train" and isinstance(model, NMCA) and not model.hparams["keep_best"]:
             # The paper scores U, which belongs to the last weights.
-            summed = model.summed_embeddings(data.rows(part))
+            summed = model.predictor.embeddings(batch.views).sum(dim=0)
             estimate = solve_procrustes(summed, model.hparams["zero_mean"])
         result[name] = _dist(estimate, batch.sources)
-    if model.linearizes:
+    if model.predictor.linearizes:
         train, clean = data.split.train, data.mixtures[0][:, 0]
         rows = train[np.argsort(clean[train])][np.linspace(0, len(train) - 1, 101).astype(int)]
         views = [torch.as_tensor(view[rows]) for view in data.data.views]

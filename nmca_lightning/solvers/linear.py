@@ -31,6 +31,11 @@ class Directions:
     offsets: list[Tensor]
 
     @classmethod
+    def identity(cls, n_views: int, n_components: int) -> "Directions":
+        same = torch.eye(n_components, dtype=torch.float64)
+        return cls([same] * n_views, [0 * same[0]] * n_views)
+
+    @classmethod
     def centred(cls, weights: Sequence[Tensor], means: Sequence[Tensor]) -> "Directions":
         return cls(list(weights), [mean @ w for mean, w in zip(means, weights, strict=True)])
 

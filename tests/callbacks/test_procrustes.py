@@ -9,10 +9,11 @@ from lightning import Callback
 from scipy.linalg import polar
 from torch.testing import assert_close
 
-from nmca_lightning.callbacks.procrustes import ProcrustesUpdate, solve_procrustes
+from nmca_lightning.callbacks.procrustes import ProcrustesUpdate
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.errors import CollapseError, InputError
 from nmca_lightning.models import NMCA
+from nmca_lightning.solvers.procrustes import solve_procrustes
 from nmca_lightning.training.trainers import fit_quietly
 
 
@@ -54,22 +55,27 @@ def test_the_interval_must_be_positive():
 
 
 class TargetWatch(Callback):
-    """Notes the step of each new U, and checks it against all training rows."""
+    """Notes the step of each new U, and checks it on the rows that it was solved for."""
 
     def __init__(self):
         self.steps, self.seen = [], None
 
-    def on_train_batch_start(self, trainer, model, *_):
+    def on_before_backward(self, trainer, model, *_):
         if model.target is self.seen:
             return
-        self.seen = model.target
+        self.seen, rows = model.target, model.target.rows
         self.steps.append(trainer.global_step)
-        views = trainer.datamodule.rows("train").take().views
+        views = trainer.datamodule.rows("train").take(None if rows is None else rows.numpy()).views
         with torch.no_grad():
-            parts = zip(model.towers, model.fronts, views, strict=True)
-            summed = sum(tower(front(view).float()) for tower, front, view in parts)
+            parts = zip(model.towers, model.predictor.preparation(views), strict=True)
+            summed = sum(tower(view.float()) for tower, view in parts)
         expected = len(summed) ** 0.5 * polar((summed - summed.mean(dim=0)).numpy())[0]
-        assert_close(model.target, torch.from_numpy(expected), atol=1e-4, rtol=0)
+        assert_close(model.target.values, torch.from_numpy(expected), atol=1e-4, rtol=0)
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
+        if (rows := model.target.rows) is not None:
+            assert torch.isin(batch.rows, rows).all()
+            assert len(rows) <= 1000 * trainer.accumulate_grad_batches
 
 
 def update_steps(max_steps, accumulate=1, callbacks=(), n_rows=230, **options):
@@ -91,8 +97,9 @@ def test_updates_fall_on_every_hundredth_optimiser_step(accumulate):
     assert update_steps(205, accumulate) == [0, 100, 200]
 
 
-def test_a_long_pass_has_eight_updates_so_that_its_cost_follows_its_rows():
-    assert update_steps(260, n_rows=10_000) == [0, 125, 250]
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_on_many_rows_u_covers_the_rows_of_the_next_hundred_steps(accumulate):
+    assert update_steps(420, accumulate, n_rows=3970) == [0, 100, 200, 300, 400]
 
 
 def test_the_interval_comes_from_the_model_or_the_users_callback():

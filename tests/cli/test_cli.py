@@ -116,7 +116,7 @@ def test_the_users_own_config_is_not_replaced(nmca):
         ("fit --model spline --model.n_components 6", "only 5 channels"),
         ("fit --model=cca --model.n_components 6", "only 5 channels"),
         ("fit --model CCA --trainer.max_epochs -2", "max_epochs"),
-        ("fit --model CCA --trainer.strategy ddp_spawn", "hand back only weights"),
+        ("fit --model CCA --optimizer SGD", "CCA does not take --optimizer"),
         ("fit --model CCA --data.batch_size 1", "batch_size must be at least 2"),
     ],
 )

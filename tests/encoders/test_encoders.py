@@ -69,7 +69,7 @@ def test_weights_so_small_that_their_kinks_overflow():
 
 
 def test_channelwise_equals_grouped_convolutions():
-    encoder, _ = build_encoder(Channelwise([16]), (3,), {}, "view0")
+    encoder, *_ = build_encoder(Channelwise([16]), (3,), {}, "view0")
     weight, bias, out = encoder.units
     view, conv = torch.randn(40, 3), nn.functional.conv1d
     hidden = conv(view[..., None], weight.reshape(-1, 1, 1), bias.flatten(), groups=3).relu()
@@ -78,7 +78,7 @@ def test_channelwise_equals_grouped_convolutions():
 
 @pytest.mark.parametrize("hidden", [[16], [8, 8], [8, 8, 8]])
 def test_channels_never_mix_and_a_residual_starts_as_the_identity(hidden):
-    encoder, _ = build_encoder(Channelwise(hidden), (4,), {}, "view0")
+    encoder, *_ = build_encoder(Channelwise(hidden), (4,), {}, "view0")
     view = torch.randn(30, 4)
     moved = encoder(view + torch.tensor([0, 1, 0, 0])) != encoder(view)
     assert moved.any(dim=0).tolist() == [False, True, False, False]
@@ -86,7 +86,7 @@ def test_channels_never_mix_and_a_residual_starts_as_the_identity(hidden):
 
 
 def test_dropout_acts_only_in_training():
-    encoder, _ = build_encoder(MLP([32], dropout=0.5), (4,), {}, "view0")
+    encoder, *_ = build_encoder(MLP([32], dropout=0.5), (4,), {}, "view0")
     view = torch.randn(10, 4)
     with evaluating(encoder):
         assert torch.equal(encoder(view), encoder(view))
@@ -103,7 +103,7 @@ def test_dropout_acts_only_in_training():
     ],
 )
 def test_images_are_encoded_and_decoded(given, shape):
-    encoder, n_features = build_encoder(given, shape, {}, "view0")
+    encoder, n_features, _ = build_encoder(given, shape, {}, "view0")
     features = encoder(torch.randn(2, *shape))
     assert features.shape == (2, n_features)
     assert encoder.make_decoder(n_features, shape)(features).shape == (2, *shape)
@@ -111,7 +111,7 @@ def test_images_are_encoded_and_decoded(given, shape):
 
 def test_a_given_module_is_copied_with_its_weights():
     own = nn.Linear(4, 3)
-    encoder, n_features = build_encoder(own, (4,), {}, "view0")
+    encoder, n_features, _ = build_encoder(own, (4,), {}, "view0")
     assert n_features == 3
     assert torch.equal(encoder.weight, own.weight)
     assert encoder.weight.data_ptr() != own.weight.data_ptr()
@@ -120,7 +120,7 @@ def test_a_given_module_is_copied_with_its_weights():
 @pytest.mark.parametrize(
     ("given", "shape", "options", "message"),
     [
-        ("mpl", (4,), {}, "No encoder is named 'mpl'.*mlp"),
+        ("mpl", (4,), {}, "encoder must be one of.*mlp.*not .mpl."),
         ("mlp", (4,), {"hidden": [0]}, "positive widths"),
         ("channelwise", (4,), {"dropout": 0.1}, "does not take"),
         ("channelwise", (4, 4), {}, "not images"),

@@ -138,7 +138,7 @@ def test_a_file_cannot_make_a_backbone_fetch_weights(monkeypatch):
 
 
 def flip_a_weight(model):
-    stored = model.heads[0]["weights"].numpy().tobytes()[:8]
+    stored = model.predictor.heads[0]["weights"].numpy().tobytes()[:8]
     PATH.write_bytes(PATH.read_bytes().replace(stored, bytes([stored[0] ^ 1]) + stored[1:]))
 
 
@@ -162,12 +162,12 @@ def test_an_unusable_file_is_explained(damage, message):
 def test_a_failed_save_leaves_the_earlier_file(monkeypatch):
     model = saved(CCA([5, 5]))
 
-    def full_disk(_, path):
+    def full_disk(path, _):
         path.write_text("half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(torch, "save", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    with pytest.raises(InputError, match="No space"):
         model.save(PATH)
     assert list(Path().iterdir()) == [PATH]
     assert_same_predictions(load(PATH), model)

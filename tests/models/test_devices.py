@@ -9,6 +9,8 @@ from lightning import Callback, Trainer
 from nmca_lightning import SharedComponents, load
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.models import NMCA, GradientModel
+from nmca_lightning.models.encoding import BatchEncoder
+from nmca_lightning.networks.towers import InputNoise
 from nmca_lightning.training.trainers import fit_quietly
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -33,10 +35,13 @@ def test_a_step_stays_on_its_device_and_reads_no_value(name):
         next(iter(data.train_dataloader())), torch.device("meta"), 0
     )
     model.to("meta").train()
-    model._noises = [noise.to("meta") for noise in model._noises]
+    model.trainer.training = True
+    encode = BatchEncoder(model.predictor, model.processes, model.recipe)
+    if model.recipe.input_noise:
+        encode.noises = {0: InputNoise(torch.randn(9, 5)).to("meta")}
     if isinstance(model, NMCA):
-        model.target = model.target.to("meta")
-    sum(model.losses(model.encode(batch, 0), batch).values()).backward()
+        model.target = model.target.to(next(model.parameters()))
+    sum(model.losses(encode(batch), batch).values()).backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 

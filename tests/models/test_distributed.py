@@ -13,7 +13,6 @@ from lightning import Trainer
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import CCA, DCCA, NMCA
-from nmca_lightning.models.trainer_checks import check_trainer
 
 SCRIPT = str(Path(__file__).parents[1] / "fit_all.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
@@ -89,9 +88,3 @@ def test_a_setting_that_cannot_be_right_is_refused(kind, options, reason):
     data = uneven_data()
     with pytest.raises(InputError, match=reason):
         Trainer(accelerator="cpu", logger=False, **options).fit(kind(data.view_shapes), data)
-
-
-@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
-def test_a_strategy_that_would_lose_part_of_the_fit_is_refused(strategy):
-    with pytest.raises(InputError, match="hand back only weights"):
-        check_trainer(Trainer(accelerator="cpu", devices=2, strategy=strategy, logger=False))

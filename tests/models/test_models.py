@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from nmca_lightning.datamodules import ArrayViews, Synthetic
 from nmca_lightning.errors import CollapseError, InputError
 from nmca_lightning.models import CCA, DCCA, DCCAE, DGCCA, KCCA, NMCA, PCA
 from nmca_lightning.models.catalog import MODELS
+from nmca_lightning.models.encoding import BatchEncoder
 from nmca_lightning.training.trainers import fit_quietly
 
 
@@ -51,6 +53,7 @@ def test_cca_equals_the_closed_form(widths, ridge):
     weights = np.split(vectors, np.cumsum(widths)[:-1])
     expected = np.stack([zscore(view @ w) for view, w in zip(scaled, weights, strict=True)])
     found = components(fit(CCA(widths, 3, ridge), views), views)
+    expected = expected[..., np.argsort(-np.square(expected.sum(axis=0)).sum(axis=0))]
     signs = np.sign(np.sum(found[0] * expected[0], axis=0))
     np.testing.assert_allclose(found, expected * signs, atol=1e-6, rtol=0)
 
@@ -108,7 +111,7 @@ def test_nmca_turns_to_mlps_only_where_channels_mix():
     for data, channelwise in ((rings(), False), (Synthetic(300, n_held_out=50), True)):
         model = NMCA(data.view_shapes, 1, hidden=[8])
         fit_quietly(model, data, max_steps=1)
-        assert model.channelwise == channelwise
+        assert model.record.encoder == ("channelwise" if channelwise else "mlp")
 
 
 def test_the_papers_algorithm_learns_from_a_random_start():
@@ -134,9 +137,11 @@ def test_nmca_minimises_equation_14():
     for tower, view in zip(model.towers, batch.views, strict=True):
         scaled = torch.from_numpy(zscore(view.numpy())).float()
         bent = tower.encoder(scaled)
-        expected += (bent @ tower.project.weight.T - model.target[batch.rows]).square().sum()
+        expected += (bent @ tower.project.weight.T - model.target.values[batch.rows]).square().sum()
         expected += 0.3 * (tower.decoder(bent) - scaled).square().sum()
-    assert_close(sum(model.losses(model.encode(batch, 0), batch).values()), expected / 100)
+    model.trainer = SimpleNamespace(training=True)
+    encoded = BatchEncoder(model.predictor, model.processes, model.recipe)(batch)
+    assert_close(sum(model.losses(encoded, batch).values()), expected / 100)
 
 
 def test_nmca_starts_from_the_spline_solver_and_never_ends_worse():
@@ -163,7 +168,11 @@ def test_kernel_components_are_those_of_the_textbook_features():
     views = linear_views(n_rows=4500)
     model = fit(KCCA([5, 7], 2, n_landmarks=30), views)
     for view, kernel, head, found in zip(
-        views, model.kernels, model.heads, components(model, views), strict=True
+        views,
+        model.predictor.networks,
+        model.predictor.heads,
+        components(model, views),
+        strict=True,
     ):
         gram = rbf_kernel(zscore(view), kernel["landmarks"], float(kernel["rate"]))
         expected = head(torch.from_numpy(gram) @ kernel["whitener"])
@@ -238,4 +247,4 @@ def test_an_encoder_of_ones_own_aims_at_shared_components_from_the_first_step():
     model = NMCA([5, 5], 2, encoder=nn.Linear(5, 4))
     fit_quietly(model, data, max_steps=1)
     first_source = data.rows("train").take().sources[:, 0].numpy()
-    assert abs(pearsonr(model.target[:, 0].numpy(), first_source).statistic) > 0.8
+    assert abs(pearsonr(model.target.values[:, 0].numpy(), first_source).statistic) > 0.8

@@ -1,0 +1,84 @@
+"""What every run logs: its scores on held-out rows, and the settings that it really used."""
+
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from torchmetrics import MeanMetric
+
+from nmca_lightning.metrics import ClusteringAccuracy, ComponentCorrelation, SubspaceDistance
+
+
+class Scores(Callback):
+    """Logs the correlation and the loss; dist where the truth is known; and in a test, each view's
+    clustering accuracy where there are labels.
+
+    Every process scores whole batches, so each row counts once and nothing is left to reduce.
+    """
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, Any] = {}
+
+    def _update(self, name: str, kind: type, *values: Any) -> None:
+        if name not in self._metrics:
+            self._metrics[name] = kind(sync_on_compute=False)
+        self._metrics[name].update(*values)
+
+    def on_validation_batch_end(self, trainer: Trainer, model: Any, outputs: Any, *_: Any) -> None:
+        if not isinstance(outputs, dict) or "views" not in outputs:
+            return  # The model has a step of its own.
+
+        def whole(share: torch.Tensor) -> torch.Tensor:
+            return model.processes.gather_rows(share).cpu()
+
+        batch, views = outputs["batch"], whole(torch.stack(outputs["views"], dim=1)).unbind(1)
+        self._update("correlation", ComponentCorrelation, list(views))
+        if "loss" in outputs:
+            self._update(
+                "loss", MeanMetric, whole(outputs["loss"].reshape(1)).mean(), len(views[0])
+            )
+        if "shared" in outputs:
+            self._update("dist", SubspaceDistance, whole(outputs["shared"]), whole(batch.sources))
+        labels = batch.labels
+        if (
+            trainer.testing
+            and labels is not None
+            and labels.ndim == 1
+            and not labels.is_floating_point()
+        ):
+            labels = whole(labels)
+            for name, view in zip(model.record.names, views, strict=True):
+                self._update(f"clustering_{name}", ClusteringAccuracy, view, labels)
+
+    def on_validation_epoch_start(self, trainer: Trainer, model: Any) -> None:
+        self._metrics = {}
+
+    def on_validation_epoch_end(self, trainer: Trainer, model: Any) -> None:
+        part = "test" if trainer.testing else "val"
+        for name, metric in self._metrics.items():
+            shown = name in ("correlation", "dist")
+            model.log(f"{part}/{name}", metric.compute().mean(), prog_bar=shown)
+
+    on_test_epoch_start: Any = on_validation_epoch_start
+    on_test_batch_end: Any = on_validation_batch_end
+    on_test_epoch_end: Any = on_validation_epoch_end
+
+
+class Settings(Callback):
+    """Sends the values really used to every logger, and so to ``hparams.yaml``. TensorBoard's
+    HParams gets them at the end, with the score of the model that the fit leaves."""
+
+    def _log(self, trainer: Trainer, model: Any, scores: dict[str, float]) -> None:
+        for logger in trainer.loggers:
+            if isinstance(logger, TensorBoardLogger):
+                logger.log_hyperparams(model.settings(), scores, trainer.global_step)
+            elif not scores:
+                logger.log_hyperparams(model.settings())
+
+    def on_fit_start(self, trainer: Trainer, model: Any) -> None:
+        self._log(trainer, model, {})
+
+    def on_fit_end(self, trainer: Trainer, model: Any) -> None:
+        if model.record.in_sample:
+            self._log(trainer, model, {"score": model.record.score})

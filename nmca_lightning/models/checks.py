@@ -1,0 +1,70 @@
+"""Trainer settings and data under which a model's result cannot be right."""
+
+from lightning import Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.datamodules.feed import Feed
+from nmca_lightning.errors import InputError
+from nmca_lightning.networks.predictor import Predictor
+from nmca_lightning.networks.record import Record, check_shapes
+
+MIN_ROWS = 10
+_PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
+
+
+def check_trainer(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    if strategy.root_device.type not in ("cpu", "cuda"):
+        raise InputError(
+            f"Scaling and moments need float64, which {strategy.root_device.type} devices lack. "
+            "Use accelerator='cpu' or 'cuda'"
+        )
+    if isinstance(strategy, DeepSpeedStrategy) or not isinstance(
+        strategy, SingleDeviceStrategy | DDPStrategy
+    ):
+        raise InputError(
+            f"{type(strategy).__name__} splits the weights among processes, but each process must "
+            "encode its rows on its own to solve for U and the alignment. Use strategy='ddp'"
+        )
+    if trainer.precision not in _PRECISIONS:
+        raise InputError(
+            f"precision={trainer.precision!r} rounds the data before it is scaled, and tesla round "
+            f"to zero. Use one of {', '.join(_PRECISIONS)}"
+        )
+
+
+def check_training_rows(predictor: Predictor, rows: Rows | None) -> Rows:
+    least = max(MIN_ROWS, 2 * predictor.n_components + 2)
+    if rows is None or rows.count < least:
+        raise InputError(
+            f"Too few rows: {rows.count if rows else 0} to train on, and {predictor.n_components} "
+            f"components need at least {least}"
+        )
+    for block in rows if getattr(rows, "ragged", None) else [rows.data]:
+        check_shapes(predictor.shapes, block.views, rows.data.names)
+    return rows
+
+
+def check_source(predictor: Predictor, record: Record, feed: Feed) -> None:
+    """Refuse data that does not suit the fit in ``record``, or that would leak into its scores."""
+    source, stage = feed.source, feed.trainer.state.fn
+    if record.n_found == 0 and stage in ("validate", "test"):
+        raise InputError("This fit found no component, so there is nothing to score")
+    if source is None or not record.data:
+        return
+    if feed.direct:
+        check_shapes(predictor.shapes, source.data.views, source.data.names)
+    record.check_views(source.data.names, source.data.channels)
+    if stage == "predict":
+        return
+    if record.data != source.rows("all").fingerprint():
+        if stage == "fit":
+            raise InputError("Cannot resume: the checkpoint was trained on other data")
+        return
+    source.split_in_time(record.time_order)
+    if record.train != source.rows("train").fingerprint():
+        raise InputError(
+            "These are the views that the model was fitted to, but split differently, so rows "
+            "that trained it would count as held out. Use the fit's seed and fractions"
+        )

@@ -1,0 +1,85 @@
+"""The solved models from which training starts."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.models.classical import KCCA, LANDMARKS
+from nmca_lightning.models.spline_nmca import fit_curves
+from nmca_lightning.networks.predictor import Predictor
+from nmca_lightning.numerics.moments import blank_missing
+from nmca_lightning.progress import Progress
+from nmca_lightning.solvers.linear import Directions, fit_linear, pilot_rows
+from nmca_lightning.solvers.procrustes import solve_procrustes
+
+# By how much a kernel must beat the splines' held-out correlation to show that channels mix.
+_KERNEL_MARGIN = 0.02
+_KERNEL_RIDGE = 1.0
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """Where training begins.
+
+    Attributes:
+        directions: The linear maps from prepared channels that the towers are at step 0.
+        mixes: Whether the views need networks that mix their channels.
+        kernel: A fit whose components give the first U.
+        kernel_maps: The linear maps that follow it best. Training goes on from these, once
+            ``directions`` have been scored.
+    """
+
+    directions: Directions | None = None
+    mixes: bool = True
+    kernel: Predictor | None = None
+    kernel_maps: Directions | None = None
+
+
+def linear_start(predictor: Predictor, rows: Rows) -> WarmStart:
+    """Ridge CCA of the prepared channels."""
+
+    def prepared(views: list[Tensor]) -> list[Tensor]:
+        return list(map(blank_missing, predictor.preparation(views), views))
+
+    return WarmStart(fit_linear(prepared, rows, predictor.n_components).directions)
+
+
+def fit_kernel(predictor: Predictor, rows: Rows, progress: Progress) -> Predictor:
+    count = predictor.n_components
+    kernel = KCCA(predictor.shapes, count, max(LANDMARKS, 2 * count), 1.0, ridge=_KERNEL_RIDGE)
+    kernel.begin(pilot_rows(rows), progress)
+    return kernel.predictor
+
+
+def _nearest_maps(predictor: Predictor, kernel: Predictor, rows: Rows) -> Directions:
+    sample = rows.sample(2000).take().views
+    target, weights = solve_procrustes(kernel.aligned(sample).nanmean(dim=0)), []
+    for prepared in predictor.preparation(sample):
+        # Ridge regression in the rows' space, which suits views of any width.
+        gram = prepared @ prepared.T + len(prepared) * torch.eye(len(prepared))
+        weights.append(prepared.T @ torch.linalg.solve(gram, target))
+    return Directions(weights, [target[0] * 0] * len(weights))
+
+
+def spline_start(
+    predictor: Predictor, rows: Rows, mixes: bool | None, progress: Progress
+) -> WarmStart:
+    """The spline fit, whose curves become the preparation.
+
+    Args:
+        mixes: Whether the networks mix channels. None decides that from the data.
+    """
+    spline = fit_curves(predictor, rows, progress)
+    is_exact = spline.typical is not None
+    if mixes is False or (mixes is None and is_exact):
+        return WarmStart(spline.directions, mixes=False)
+    kernel = fit_kernel(predictor, rows, progress)
+    gain = kernel.record.score - spline.held_out.mean()
+    if mixes is None and gain <= _KERNEL_MARGIN and rows.row_values <= rows.count:
+        return WarmStart(spline.directions, mixes=False)
+    if spline.prior is not None and not is_exact:
+        # Curves that only roughly fit squeeze away detail that an MLP could use.
+        spline = fit_curves(predictor, rows, progress, bend=False)
+    return WarmStart(spline.directions, True, kernel, _nearest_maps(predictor, kernel, rows))

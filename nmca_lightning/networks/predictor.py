@@ -1,0 +1,174 @@
+"""A fitted model as a plain torch module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.viewset import ViewSet, default_names
+from nmca_lightning.errors import InputError
+from nmca_lightning.networks.fitted import Affine, ViewNetwork
+from nmca_lightning.networks.fusion import Fusion
+from nmca_lightning.networks.preparation import Preparation
+from nmca_lightning.networks.record import Record, Shapes, check_shapes
+from nmca_lightning.numerics.linalg import component_correlations
+from nmca_lightning.numerics.moments import blank_missing
+from nmca_lightning.solvers.linear import Directions
+
+# Rows on which signs and reliabilities are settled.
+CALIBRATION_ROWS = 2000
+
+
+class Predictor(nn.Module):
+    """Each view passes its preparation, its network and its linear head; fusion then weighs them.
+
+    The components are aligned across views, of unit variance, ordered by their correlation on the
+    training rows and of fixed sign. A view is a (rows, *shape) array in its own units, or None.
+    """
+
+    def __init__(self, shapes: Shapes, n_components: int, preparation: Preparation) -> None:
+        super().__init__()
+        self.shapes, self.n_components = list(shapes), n_components
+        self.record = Record(default_names(len(shapes)), [None] * len(shapes))
+        self.preparation = preparation
+        self.networks: Any = nn.ModuleList(ViewNetwork() for _ in shapes)
+        self.heads: Any = nn.ModuleList(Affine(n_components, n_components) for _ in shapes)
+        self.fusion = Fusion(len(shapes), n_components)
+        self.unmixing = Affine(n_components, n_components)
+
+    def get_extra_state(self) -> Tensor:
+        return self.record.to_tensor()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.record = Record.from_tensor(state)
+
+    @property
+    def device(self) -> torch.device:
+        return self.unmixing["weights"].device
+
+    def forward(self, views: Sequence[Any]) -> list[Any]:
+        """Each view's (rows, K) components; None for None, and NaN in a row that lacks the view."""
+        tensors, dtype = self._tensors(views)
+        components = self._outputs(self.aligned(tensors), dtype)
+        return [None if view is None else components[index] for index, view in enumerate(views)]
+
+    def shared(self, views: Sequence[Any]) -> Tensor:
+        """(rows, K) the best estimate from the views given, each weighed by its reliability."""
+        return self.predict_views(views)[0]
+
+    def predict_views(self, views: Sequence[Any]) -> Tensor:
+        """(1 + views, rows, K) the shared estimate, then each view's own or NaN."""
+        tensors, dtype = self._tensors(views)
+        components = self.aligned(tensors)
+        shared = self.fusion(components, tensors, self.preparation.curves)
+        return self._outputs(torch.cat([shared[None], components]), dtype)
+
+    @property
+    def linearizes(self) -> bool:
+        """Whether each channel has a curve of its own, so that ``linearize`` has a meaning."""
+        return bool(self.preparation.curves) or not any(own.mixes for own in self.networks)
+
+    def linearize(self, views: Sequence[Any]) -> list[Any]:
+        """Each (rows, channels) view with its distortion removed, up to scale and offset."""
+        if not self.linearizes:
+            raise InputError("This model mixes channels, so it cannot linearize them")
+        tensors, dtype = self._tensors(views)
+        return [
+            None if x is None else torch.where(x.isnan(), x, network.linearize(step(x))).to(dtype)
+            for x, step, network in zip(tensors, self.preparation, self.networks, strict=True)
+        ]
+
+    def _tensors(self, views: Sequence[Any]) -> tuple[list[Any], torch.dtype]:
+        """The views on this device, and the precision of the results."""
+        weight = next(self.parameters(), None)
+        if weight is None and not self.record.fitted:
+            raise InputError("This model has not been fitted yet")
+        check_shapes(self.shapes, views, self.record.names)
+        tensors = [None if v is None else torch.as_tensor(v, device=self.device) for v in views]
+        if not (given := [view for view in tensors if view is not None]):
+            raise InputError("Give at least one view that is not None")
+        if any(view.shape[0] != given[0].shape[0] for view in given):
+            raise InputError(f"Views must have the same number of rows: {[len(v) for v in given]}")
+        own = torch.float32 if weight is None else weight.dtype
+        return tensors, torch.float64 if given[0].dtype == torch.float64 else own
+
+    def _outputs(self, components: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.unmixing(components)[..., : self.record.n_found].to(dtype)
+
+    def features(self, views: Sequence[Tensor]) -> list[Tensor]:
+        """What each view's head reads: (rows, features) in float64, NaN in rows that lack it."""
+        views = [view.to(self.device) for view in views]
+        return [
+            blank_missing(network.features(prepared).double(), view)
+            for network, prepared, view in zip(
+                self.networks, self.preparation(views), views, strict=True
+            )
+        ]
+
+    def embeddings(self, views: Sequence[Tensor]) -> Tensor:
+        """(views, rows, K) the features of towers, which are their B f."""
+        return torch.stack(self.features(views))
+
+    def aligned(self, views: Sequence[Any]) -> Tensor:
+        """(views, rows, K) in float64, before any unmixing; NaN for a view that is None."""
+        found = {}
+        for index, view in enumerate(views):
+            if view is not None:
+                view = view.to(self.device)
+                prepared, head = self.preparation[index](view), self.heads[index]
+                found[index] = blank_missing(self.networks[index].components(prepared, head), view)
+        blank = torch.full_like(next(iter(found.values())), torch.nan)
+        return torch.stack([found.get(index, blank) for index in range(len(views))])
+
+    def set_heads(self, directions: Directions) -> None:
+        for head, weights, offsets in zip(
+            self.heads, directions.weights, directions.offsets, strict=True
+        ):
+            head.set(weights=weights, offsets=offsets)
+
+    def calibrate(
+        self, components: Tensor, rows: Rows, held_out: Tensor | None, fuse: bool = True
+    ) -> None:
+        """Order the heads, fix their signs, and learn how far to trust each view.
+
+        Args:
+            components: (views, rows, K) what the heads now make of these training ``rows``.
+            held_out: (K,) the components' correlations on other rows, if there are any.
+            fuse: False leaves the fusion as it is, which saves most of the time.
+        """
+        correlations, order = component_correlations(components).sort(descending=True, stable=True)
+        positions = np.arange(rows.count)[:: -(-rows.count // CALIBRATION_ROWS)]
+        views = [view.to(self.device) for view in rows.take(positions).views]
+        components = components[:, positions][..., order].to(self.device)
+        # Each component rises with the first view's channel that follows it best.
+        first = (components[0] - components[0].nanmean(dim=0)).nan_to_num()
+        covariances = self.preparation[0](views[0]).flatten(1).T @ first
+        signs = torch.where(covariances.amax(dim=0) >= -covariances.amin(dim=0), 1.0, -1.0)
+        for head in self.heads:
+            head.set(**{name: head[name][..., order] * signs for name in ("weights", "offsets")})
+        self.record.in_sample = correlations.tolist()
+        self.record.held_out = [] if held_out is None else held_out[order].tolist()
+        if not fuse:
+            return
+        maps = [
+            own.channel_weights(head) for own, head in zip(self.networks, self.heads, strict=True)
+        ]
+        if self.preparation.curves and all(weights is not None for weights in maps):
+            self.fusion.fit_channels(components * signs, views, self.preparation.curves, maps)
+        else:
+            self.fusion.fit(components * signs)
+
+    def check_data(self, data: ViewSet) -> None:
+        """Refuse views whose shapes, channels or order are not those of the fit."""
+        check_shapes(self.shapes, data.views, data.names)
+        self.record.check_views(data.names, data.channels)
+
+    def mark_fitted(self, data: ViewSet) -> None:
+        """Note the views' names, and forget what was found about any earlier fit."""
+        record = self.record
+        record.names, record.channels, record.fitted = data.names, data.channels, True
+        record.n_found = record.groups = None
+        self.unmixing.set(**Affine(self.n_components, self.n_components).tensors)

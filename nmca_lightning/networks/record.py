@@ -1,0 +1,103 @@
+"""What a model remembers of the data that it was fitted to, and the checks that use it."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import permutations
+from statistics import fmean
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from nmca_lightning.errors import InputError
+from nmca_lightning.notices import some
+
+Shapes = Sequence[tuple[int | None, ...]]
+
+
+@dataclass
+class Record:
+    """Plain values that travel in the ``state_dict``.
+
+    Attributes:
+        names: The views' names.
+        channels: Each view's channel names, where it had any.
+        data, train: Fingerprints of all rows and of the training rows; empty for a DataLoader's.
+        time_order: Whether the latest rows were held out, and not random ones.
+        held_out: Each component's correlation on the rows that chose the model's settings. Empty
+            if none were held out.
+        in_sample: Each component's correlation on the training rows. Empty before a fit.
+        curves: For each view, which kind of curve was chosen and why.
+        encoder: What ``encoder="auto"`` stands for on tables.
+        n_found: How many components the outputs have, if the evidence kept fewer than were fitted.
+        groups: Independent groups of components, once ISA has unmixed them.
+    """
+
+    names: list[str]
+    channels: list[list[str] | None]
+    fitted: bool = False
+    data: str = ""
+    train: str = ""
+    time_order: bool = False
+    held_out: list[float] = field(default_factory=list)
+    in_sample: list[float] = field(default_factory=list)
+    curves: list[dict[str, Any]] = field(default_factory=list)
+    encoder: str = ""
+    n_found: int | None = None
+    groups: list[list[int]] | None = None
+
+    def to_tensor(self) -> Tensor:
+        """JSON's bytes, since tools expect nothing but tensors in a ``state_dict``."""
+        return torch.frombuffer(bytearray(json.dumps(vars(self)).encode()), dtype=torch.uint8)
+
+    @classmethod
+    def from_tensor(cls, stored: Tensor) -> Self:
+        return cls(**json.loads(stored.cpu().numpy().tobytes()))
+
+    @property
+    def score(self) -> float:
+        """The mean correlation on held-out rows or, without any, on the training rows."""
+        return fmean(self.held_out or self.in_sample)
+
+    def check_views(self, names: Sequence[str], channels: Sequence[list[str] | None]) -> None:
+        self.check_order(names)
+        for name, known, given in zip(names, self.channels, channels, strict=True):
+            if known is None or given is None or known == given:
+                continue
+            if lacking := sorted(set(known) - set(given)):
+                raise InputError(
+                    f"{name} lacks channels that the model was fitted to: {some(lacking)}"
+                )
+            raise InputError(f"{name} must have its channels in the fitted order: {some(known)}")
+
+    def check_order(self, names: Sequence[str | None]) -> None:
+        """Refuse a view whose name has the words that set another fitted view apart, and none of
+        its own. Equal headers would let such a swap through."""
+        fitted = [_words(name) for name in self.names]
+        for own, other in permutations(range(len(names)), 2):
+            given, theirs = _words(names[own] or ""), fitted[other] - fitted[own]
+            if theirs and theirs <= given and not (fitted[own] - fitted[other]) & given:
+                raise InputError(
+                    f"{names[own]} is given as view {own + 1}, but the model was fitted to "
+                    f"{', '.join(self.names)}, in that order. Reorder or rename the views"
+                )
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+\d*|\d+", name.casefold()))
+
+
+def check_shapes(expected: Shapes, views: Sequence[Any], names: Sequence[str]) -> None:
+    """Each of ``views`` is None, or has rows of the expected shape, where None is any length."""
+    if len(views) != len(expected):
+        raise InputError(f"The model takes {len(expected)} views, not {len(views)}")
+    for view, shape, name in zip(views, expected, names, strict=True):
+        found = tuple(getattr(view, "shape", ()))
+        fits = len(found) == len(shape) + 1 and all(
+            size is None or size == given for size, given in zip(shape, found[1:], strict=True)
+        )
+        if view is not None and not fits:
+            wanted = ", ".join(map(str, shape))
+            raise InputError(f"{name} has shape {found}, but the model takes (rows, {wanted})")
