@@ -21,7 +21,9 @@ _SURPRISE = 12
 def _unit_columns(values: np.ndarray) -> np.ndarray:
     """(rows, channels) centred and of length 1, with 0 for gaps and constant channels."""
     known = ~np.isnan(values)
-    centred = np.where(known, values - np.nansum(values, 0) / known.sum(0).clip(1), 0)
+    means = values.mean(0) if known.all() else np.nansum(values, 0) / known.sum(0).clip(1)
+    centred = values - means
+    centred[~known] = 0
     return centred / np.linalg.norm(centred, axis=0).clip(1e-300)
 
 

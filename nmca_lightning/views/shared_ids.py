@@ -9,7 +9,7 @@ import pandas as pd
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import some
 from nmca_lightning.views.names import identifies, role_of
-from nmca_lightning.views.pairing import OR_POSITION, comparable, counts_rows, named_keys
+from nmca_lightning.views.pairing import OR_POSITION, comparable, counts_rows, named_keys, overlap
 from nmca_lightning.views.tables import MIN_TELLING_ROWS, Table
 from nmca_lightning.views.view import UNNAMED
 
@@ -45,7 +45,14 @@ def _mostly_distinct(ids: np.ndarray) -> bool:
 def _same_values(*pairs: Pair) -> bool:
     """Whether the tables hold the same varied values, in any order."""
     ours, theirs = pairs[0]
-    return len(ours) == len(theirs) and len(pd.unique(ours)) > 1 and _matched(*pairs) == 1
+    if len(ours) != len(theirs):
+        return False
+    # Unrelated measurements differ in their sums, which is far quicker to see.
+    if "O" not in ours.dtype.kind + theirs.dtype.kind:
+        sizes = [np.nansum(np.abs(values, dtype=float)) for values in (ours, theirs)]
+        if not np.isclose(sizes[0], sizes[1], atol=0):
+            return False
+    return len(pd.unique(ours)) > 1 and _matched(*pairs) == 1
 
 
 def _could_be_ranks(ids: np.ndarray) -> bool:
@@ -89,7 +96,7 @@ def _take_named(table: Table, other: Table) -> None:
     for column, name in list(_namesakes(table, other)):
         if identifies(name):
             pair = table.ids(column), other.named(name)
-            if _same_values(pair) or (_mostly_distinct(pair[0]) and _matched(pair) > 0.5):
+            if _same_values(pair) or (_mostly_distinct(pair[0]) and overlap(*pair) > 0.5):
                 table.take(column)
 
 
