@@ -1,20 +1,16 @@
-"""False alarms on unrelated views, the choice of K on planted ones, and real data.
+"""False alarms on unrelated views, the choice of K on planted ones, and real data."""
 
-Usage: python benchmarks/evidence.py unrelated [--cases 200] [--only NAME]
-       python benchmarks/evidence.py planted [--cases 60] [--noise 0 0.01 0.05]
-       python benchmarks/evidence.py real DATA_FOLDER
-       python benchmarks/evidence.py cost
-"""
-
-import argparse
-import time
 from collections import Counter
 from itertools import cycle, islice, product
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from scipy.signal import lfilter
+from sklearn.linear_model import LinearRegression
+from sklearn.metrics import r2_score
 
+from benchmarks.common import heading, row, timed
 from nmca_lightning import SharedComponents, read_views
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.evidence import LEVEL
@@ -46,86 +42,88 @@ def auto(views, groups=None):
     return SharedComponents("auto", predictor=False).fit(views, groups=groups)
 
 
-def unrelated(args):
+def unrelated(cases: int = 200, only: str | None = None, seed: int = 1000):
+    """How often unrelated views of each kind, or ``only`` one, give any component."""
+    heading("Views", f"Any component, of {cases}", "Taken for time series")
     for number, (name, draw) in enumerate(UNRELATED.items()):
-        if args.only not in (None, name):
-            continue
-        alarms = serial = 0
-        for case in range(args.cases):
-            rng = np.random.default_rng([args.seed, number, case])
-            found = auto([draw(rng), draw(rng)], GROUPS if name == "grouped" else None).evidence_
-            alarms, serial = alarms + (found.p_values.min() < LEVEL), serial + found.serial
-        print(
-            f"{name:13} any component in {alarms} of {args.cases} ({alarms / args.cases:.1%}); "
-            f"{serial} taken for time series",
-            flush=True,
-        )
+        if only in (None, name):
+            rngs = (np.random.default_rng([seed, number, case]) for case in range(cases))
+            groups = GROUPS if name == "grouped" else None
+            found = [auto([draw(rng), draw(rng)], groups).evidence_ for rng in rngs]
+            row(name, sum(e.p_values.min() < LEVEL for e in found), sum(e.serial for e in found))
 
 
-def planted(args):
-    for noise in args.noise:
+def planted(cases: int = 60, noises: tuple[float, ...] = (0, 0.01, 0.05), seed: int = 1000):
+    """How often "auto" finds K, from 1 to 4, in two or three distorted views."""
+    heading("Noise", f"The right K, of {cases}", "Too few", "Too many")
+    for noise in noises:
         errors = Counter()
-        cases = islice(cycle(product(PLANTED, (2, 3), (1, 2, 3, 4))), args.cases)
-        for case, ((distortion, sources), n_views, k) in enumerate(cases):
+        designs = islice(cycle(product(PLANTED, (2, 3), (1, 2, 3, 4))), cases)
+        for case, ((distortion, sources), n_views, k) in enumerate(designs):
             options = {"distortion": distortion, "sources": sources, "noise": noise}
-            data = Synthetic(
-                1000, k, n_views, k + 4, n_held_out=0, seed=args.seed + case, **options
-            )
-            errors[int(np.sign(auto(data.data.views).n_components_ - k))] += 1
-        print(
-            f"noise {noise:.0%}: the right K in {errors[0]} of {args.cases}; too few in "
-            f"{errors[-1]}, too many in {errors[1]}",
-            flush=True,
-        )
+            data = Synthetic(1000, k, n_views, k + 4, n_held_out=0, seed=seed + case, **options)
+            errors[np.sign(auto(data.data.views).n_components_ - k)] += 1
+        row(f"{noise:.0%}", errors[0], errors[-1], errors[1])
 
 
 def describe(name, views):
-    start = time.process_time()
-    fit = auto(views)
+    fit, seconds = timed(auto, views)
     found = fit.evidence_
     print(
-        f"{name}: K = {fit.n_components_} in {time.process_time() - start:.1f} s. {found.scheme}\n"
+        f"{name}: K = {fit.n_components_} in {seconds:.1f} s. {found.scheme}\n"
         f"  first correlation {found.correlations[0]:.3f} {found.intervals[0].round(2)}, linear "
-        f"{found.linear[0]:.3f}, p {found.p_values[0]:.1g}; marks {[m for m in found.marks if m]}",
-        flush=True,
+        f"{found.linear[0]:.3f}, p {found.p_values[0]:.1g}; marks {[m for m in found.marks if m]}"
     )
 
 
-def real(args):
-    mice = read_views([args.root / "nutrimouse" / f"{name}.csv" for name in ("gene", "lipid")])
+def real(root: Path, cases: int = 50, digits: bool = True, seed: int = 1000):
+    """root/nutrimouse as it is and with one view shuffled, and the digits in two orders."""
+    mice = read_views([root / "nutrimouse" / f"{name}.csv" for name in ("gene", "lipid")])
     describe("nutrimouse", mice)
-    gene, lipid = map(np.asarray, mice)
-    rng = np.random.default_rng(args.seed)
-    alarms = sum(auto([gene, rng.permutation(lipid)]).n_components_ > 0 for _ in range(args.cases))
-    print(f"nutrimouse, one view shuffled: any component in {alarms} of {args.cases}", flush=True)
-    digits = Digits().data.views
-    describe("digits, sorted by class", digits)
-    order = rng.permutation(len(digits[0]))
-    describe("digits, in random order", [view[order] for view in digits])
+    (gene, lipid), rng = map(np.asarray, mice), np.random.default_rng(seed)
+    alarms = sum(auto([gene, rng.permutation(lipid)]).n_components_ > 0 for _ in range(cases))
+    print(f"nutrimouse, one view shuffled: any component in {alarms} of {cases}")
+    if digits:
+        views = Digits().data.views
+        describe("digits, sorted by class", views)
+        order = rng.permutation(len(views[0]))
+        describe("digits, in random order", [view[order] for view in views])
 
 
-def cost(args):
-    print(f"{'CPU seconds':32}assess=False   default      auto")
+def air(root: Path, counts: tuple[int | str, ...] = ("auto", 1, 2, 3)):
+    """R² of three gases in the last 30% of root/air_quality, predicted from five sensors."""
+    from nmca_lightning.data.rows import paired_rows
+    from nmca_lightning.prediction import ViewPredictor
+    from nmca_lightning.views import pair_views
+
+    table = pd.read_csv(root / "air_quality" / "AirQualityUCI.csv", sep=";", decimal=",")
+    names = ["CO(GT)", "NOx(GT)", "NO2(GT)"]
+    values = table.filter(like="PT08").join(table[names]).replace(-200, np.nan).dropna().to_numpy()
+    earlier, (sensors, gases) = (
+        np.hsplit(p, [5]) for p in np.split(values, [int(0.7 * len(values))])
+    )
+    heading("Predictor", *names)
+
+    def show(title, predicted):
+        row(title, *r2_score(gases, predicted, multioutput="raw_values"))
+
+    show("Least squares", LinearRegression().fit(*earlier).predict(sensors))
+    for count in counts:
+        fit = SharedComponents(count, assess=False).fit(earlier)
+        show(f"{count} (K = {fit.n_components_})", fit.predict_view([sensors, None], 1))
+        alike = ViewPredictor(fit.model_, paired_rows(pair_views(earlier)), forget=False)
+        show("All rows alike", alike.predict([sensors, None], 1))
+
+
+def cost(most_rows: int = 100_000, seed: int = 1000):
+    """CPU seconds of one whole fit, with and without the evidence."""
+    heading("Data", "assess=False", "Default", "auto")
     for n_rows, k, width in [(200, 2, 5), (1000, 2, 5), (2000, 4, 10), (100_000, 2, 8)]:
-        views = Synthetic(n_rows, k, 2, width, n_held_out=0, seed=args.seed).data.views
-        print(f"{f'{n_rows:,} rows, {width} + {width}, K = {k}':34}", end="")
-        for options in ({"assess": False}, {}, {"n_components": "auto"}):
-            start = time.process_time()
-            SharedComponents(k).set_params(**options).fit(views)
-            print(f"{time.process_time() - start:10.2f}", end="", flush=True)
-        print()
+        if n_rows <= most_rows:
+            views = Synthetic(n_rows, k, 2, width, n_held_out=0, seed=seed).data.views
+            fits = SharedComponents(k, assess=False), SharedComponents(k), SharedComponents("auto")
+            title = f"{n_rows:,} rows, {width} + {width}, K = {k}"
+            row(title, *(timed(fit.fit, views)[1] for fit in fits))
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    commands, parsers = parser.add_subparsers(required=True), {}
-    for command, n_cases in [(unrelated, 200), (planted, 60), (real, 50), (cost, 1)]:
-        parsers[command] = commands.add_parser(command.__name__)
-        parsers[command].set_defaults(run=command)
-        parsers[command].add_argument("--cases", type=int, default=n_cases)
-        parsers[command].add_argument("--seed", type=int, default=1000)
-    parsers[unrelated].add_argument("--only", choices=UNRELATED)
-    parsers[planted].add_argument("--noise", type=float, nargs="+", default=[0, 0.01, 0.05])
-    parsers[real].add_argument("root", type=Path)
-    arguments = parser.parse_args()
-    arguments.run(arguments)
+COMMANDS = [unrelated, planted, real, air, cost]

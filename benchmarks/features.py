@@ -1,41 +1,27 @@
-"""Every feature through every interface: seconds, peak memory, and quality on fresh rows.
+"""The command ``speed features``: every feature through every interface."""
 
-Usage: python benchmarks/features.py [--inputs NAME ...] [--models NAME ...] [--jobs NAME ...]
-
-Each job runs in a process of its own that has already made its imports, on the same HDF5 file.
-Its memory includes those imports and whatever it prepares before the clock starts.
-A line is marked SHORT where an interface adds over 20% and a second, where ten times the rows take
-over twelve times as long, or where cca-zoo needs over a second and under twice our time.
-"""
-
-import argparse
 import gc
 import logging
 import multiprocessing
 import os
-import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import h5py
 import numpy as np
-import reading
 import torch
-from accuracy import dist
-from jobs import EXTRAS, JOBS, STEPS, Case, K
 from torch import nn
 
-from nmca_lightning.models.catalog import MODELS
-from nmca_lightning.numerics.linalg import component_correlations
+from benchmarks.common import dist, isolated, mean_correlation, peak_mebibytes, scratch
+from benchmarks.jobs import EXTRAS, JOBS, MODELS, STEPS, TRAINED, Case, K
 
 FRESH = 1000
 # Rows, each view's width, and the sensors' noise.
 INPUTS = {
-    "200": (200, [6, 6], 0.02),
+    "200-rows": (200, [6, 6], 0.02),
     "1k": (1000, [8, 8], 0.02),
     "10k": (10_000, [8, 8], 0.02),
     "30k": (30_000, [8, 8], 0.02),
@@ -53,6 +39,7 @@ INPUTS = {
 }
 # What a job would otherwise import while it is timed.
 IMPORTS = [
+    "benchmarks.features",
     "nmca_lightning.cli.trainer",
     "nmca_lightning.cli.analyze",
     "torch.utils.tensorboard",
@@ -105,32 +92,30 @@ def run(job, case, fresh):
     gc.freeze()
     logging.disable(logging.INFO)
     torch.manual_seed(0)
-    with TemporaryDirectory() as folder, chdir(folder), Path(os.devnull).open("w") as sink:
+    with scratch() as folder, chdir(folder), Path(os.devnull).open("w") as sink:
         with redirect_stdout(sink), redirect_stderr(sink):
             if (work := JOBS[job](case)) is None:
                 return None
             start = time.perf_counter()
             model = work()
         seconds = time.perf_counter() - start
-        result = Result(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        result = Result(seconds, round(peak_mebibytes()))
         if not job.startswith(("predict", "transform", "load")):
             model, (views, sources) = case.keep(job, model), fresh
             with torch.no_grad():
                 found = np.stack(
                     (model if isinstance(model, nn.Module) else model.transform)(views)
                 )
-            result.correlation = float(component_correlations(torch.from_numpy(found))[:K].mean())
+            result.correlation = mean_correlation(found[..., :K])
             result.distance = dist(found.mean(axis=0)[:, :K], sources)
     return result
 
 
 def measure(job, case, fresh, repeats):
     """The quickest of some runs, as other work on the machine only ever adds time."""
-    context, results = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["features", *IMPORTS])
+    results = []
     while len(results) < repeats and sum(result.seconds for result in results) < 10:
-        with ProcessPoolExecutor(1, context) as pool:
-            results.append(pool.submit(run, job, case, fresh).result())
+        results.append(isolated(run, job, case, fresh))
         if results[-1] is None:
             return None
     return min(results, key=lambda result: result.seconds)
@@ -171,52 +156,51 @@ def verdicts(size, name, job, results):
         text = f"{ratio:.1f}x as fast as cca-zoo{', but worse' * is_worse}"
         yield text, peer.seconds > 1 and (ratio < 2 or is_worse)
     # A race may take other steps at another size.
-    is_race = interface == "cca-zoo" or (job == "fit:arrays" and not MODELS[name].is_solved)
+    is_race = interface == "cca-zoo" or (job == "fit:arrays" and name in TRAINED)
     if not is_race and (base := results.get((tenth(size), name, job))):
         growth = own.seconds / base.seconds
         yield f"{growth:.1f}x the time of {tenth(size)}", growth > 12
 
 
-def survey(size, folder, args, results):
-    path, (n_rows, widths, noise) = folder / "views.h5", INPUTS[size]
-    fresh = simulate(path, n_rows, widths, noise, args.seed)
-    for name in args.models:
-        case = Case(path, name, n_rows, widths)
-        for job in (job for job in JOBS if job in args.jobs):
-            if job in EXTRAS and name != "spline" and not args.every_pair:
-                continue
-            smaller = results.get((tenth(size), name, job))
-            needs_fit = job.startswith(("predict:", "load")) and not case.checkpoint.exists()
-            is_long = smaller and 10 * smaller.seconds > args.patience
-            if is_long or needs_fit or results.get((tenth(size), name, job), True) is None:
-                results[size, name, job] = None
-                print(f"{size:14}{name:7}{job:19}not run", flush=True)
-                continue
-            peer = results.get((size, name, "fit:cca-zoo"))
-            if result := perform(job, case, fresh, args.repeats, peer):
-                results[size, name, job] = result
-                notes = [
-                    text + " SHORT" * short for text, short in verdicts(size, name, job, results)
-                ]
-                print(f"{size:14}{name:7}{job:19}{result} {'; '.join(notes)}".rstrip(), flush=True)
-    megabytes = path.stat().st_size / 1e6
-    for kind in reading.FORMATS if "readers" in args.jobs else ():
-        if megabytes < (10 if kind == "xlsx" else 600):
-            reading.compare(folder, kind, megabytes)
+def features(
+    inputs: tuple[str, ...] = tuple(INPUTS),
+    models: tuple[str, ...] = tuple(MODELS),
+    jobs: tuple[str, ...] = tuple(JOBS),
+    repeats: int = 2,
+    patience: float = 90,
+    every_pair: bool = False,
+    seed: int = 78,
+):
+    """Every feature through every interface: seconds, peak memory, and quality on fresh rows.
 
+    Each job runs in a process of its own that has already made its imports. A line is marked
+    SHORT where an interface adds over 20% and a second, where ten times the rows take over twelve
+    times as long, or where cca-zoo needs over a second and under twice our time.
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    offered = {"--inputs": INPUTS, "--models": MODELS, "--jobs": [*JOBS, "readers"]}
-    for flag, choices in offered.items():
-        parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
-    parser.add_argument("--repeats", type=int, default=2, help="of jobs under ten seconds")
-    parser.add_argument("--seed", type=int, default=78, help="of the simulated views")
-    longest = "skip a job if ten times its seconds on a tenth of the rows are more"
-    parser.add_argument("--patience", type=float, default=90, help=longest)
-    every = f"run {', '.join(EXTRAS)} for all the models, not only the default"
-    parser.add_argument("--every-pair", action="store_true", help=every)
-    args, results = parser.parse_args(), {}
-    for size in args.inputs:
-        with TemporaryDirectory() as folder:
-            survey(size, Path(folder), args, results)
+    Args:
+        repeats: Of jobs under ten seconds.
+        patience: Skip a job if ten times its seconds on a tenth of the rows are more.
+        every_pair: Run the estimator's extras for all the models, not only the default.
+    """
+    multiprocessing.set_forkserver_preload(IMPORTS)
+    results = {}
+    for size in inputs:
+        with scratch() as folder:
+            path, (n_rows, widths, noise) = folder / "views.h5", INPUTS[size]
+            fresh = simulate(path, n_rows, widths, noise, seed)
+            for name, job in product(models, filter(jobs.__contains__, JOBS)):
+                if job in EXTRAS and name != "spline" and not every_pair:
+                    continue
+                case, title = Case(path, name, n_rows, widths), f"{size:14}{name:7}{job:19}"
+                smaller = results.get((tenth(size), name, job), Result(0, 0))
+                needs_fit = job.startswith(("predict:", "load")) and not case.checkpoint.exists()
+                peer = results.get((size, name, "fit:cca-zoo"))
+                if smaller is None or 10 * smaller.seconds > patience or needs_fit:
+                    results[size, name, job] = None
+                    print(f"{title}not run")
+                elif result := perform(job, case, fresh, repeats, peer):
+                    results[size, name, job] = result
+                    notes = [
+                        t + " SHORT" * short for t, short in verdicts(size, name, job, results)
+                    ]
+                    print(f"{title}{result} {'; '.join(notes)}".rstrip())

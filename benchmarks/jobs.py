@@ -8,14 +8,17 @@ from pathlib import Path
 
 import h5py
 from lightning import Trainer
-from peers import peer_for
 
-from nmca_lightning import SharedComponents, load, read_views
+from benchmarks.peers import peer_for
+from nmca_lightning import SharedComponents, load, models, read_views
 from nmca_lightning.cli.main import main as command_line
 from nmca_lightning.datamodules import FileViews
-from nmca_lightning.models.catalog import MODELS
 
 K, STEPS = 2, 300
+TRAINED = ("nmca", "dcca", "dccae", "dgcca")
+MODELS = {"spline": models.SplineNMCA} | {
+    name: getattr(models, name.upper()) for name in (*TRAINED, "cca", "kcca", "pca")
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Case:
 
     @property
     def trained(self):
-        return not MODELS[self.name].is_solved
+        return self.name in TRAINED
 
     @property
     def split(self):
@@ -60,7 +63,9 @@ class Case:
     def estimate(self, views, n_components=K, trainer=None, **options):
         trainer = (trainer or {"max_steps": self.steps}) if self.trained else None
         options = {"assess": False, "predictor": False, **options}
-        return SharedComponents(n_components, self.name, 0, None, trainer, **options).fit(views)
+        return SharedComponents(n_components, self.name, 0, trainer_options=trainer, **options).fit(
+            views
+        )
 
     def loaded(self):
         fit = SharedComponents(K, self.name)

@@ -1,16 +1,62 @@
-"""cca-zoo's fastest model for each of our jobs. Each has ``fit`` and ``transform``."""
+"""What we are timed against: cca-zoo's models, and NMCA's networks as plain convolutions."""
 
+import time
 import warnings
 from itertools import pairwise
 
+import numpy as np
 import torch
 from cca_zoo import deep, gam, linear, nonparametric
-from lightning import Trainer
+from lightning import Callback, Trainer
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.utils.data import DataLoader
 
+from nmca_lightning.encoders import Encoder
 from nmca_lightning.training import quiet_lightning
+
+
+class StepClock(Callback):
+    """Times steps from one's end to the next one's, so that fetching the batch counts."""
+
+    def __init__(self):
+        self.ends = []
+
+    def on_train_batch_end(self, trainer, model, *_):
+        if model.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+    @property
+    def milliseconds(self):
+        return 1000 * np.median(np.diff(self.ends))
+
+
+class GroupedConvolutions(Encoder):
+    """The same networks, with each row as one sample of length 1."""
+
+    def build(self, shape):
+        width, units = shape[0], 256 * shape[0]
+        self.layers = nn.Sequential(
+            nn.Conv1d(width, units, 1, groups=width),
+            nn.ReLU(),
+            nn.Conv1d(units, width, 1, groups=width),
+        )
+
+    def forward(self, view):
+        return self.layers(view[..., None])[..., 0]
+
+    def make_decoder(self, n_features, shape):
+        decoder = type(self)()
+        decoder.build(shape)
+        return decoder
+
+
+class RowsAsLength(GroupedConvolutions):
+    """The quickest layout for those convolutions: the batch as one long sample."""
+
+    def forward(self, view):
+        return self.layers(view.T[None])[0].T
 
 
 class DeepPeer:
@@ -57,7 +103,7 @@ class DeepPeer:
 
 
 def peer_for(name, n_components, n_rows, widths, steps):
-    """None where cca-zoo has no such model, or would need over 10 GiB or many minutes."""
+    """cca-zoo's fastest model; None if it has none, or would need over 10 GiB or many minutes."""
     values = n_rows * sum(widths)
     if name == "cca":
         kind = linear.RidgeCCA if len(widths) == 2 else linear.MCCA
@@ -70,3 +116,16 @@ def peer_for(name, n_components, n_rows, widths, steps):
     if values <= 2e7 and (name == "dgcca" or (name in ("dcca", "dccae") and len(widths) == 2)):
         return DeepPeer(name.upper(), n_components, [256] * 3, 128, steps)
     return None
+
+
+def peer_grids(k, widths, n_rows):
+    """cca-zoo's settings to choose from. Its kernel and spline problems grow with the cube."""
+    models = {"MCCA": [linear.MCCA(k, shrinkage=s) for s in (0.01, 0.1, 0.5, 0.9, 0.99)]}
+    if n_rows * len(widths) <= 4000:
+        gamma = [0.5 / width for width in widths]
+        models["KCCA"] = [
+            nonparametric.KCCA(k, kernel="rbf", gamma=gamma, shrinkage=s) for s in (1e-3, 0.01, 0.1)
+        ]
+    if sum(widths) <= 700:
+        models["GAMCCA"] = [gam.GAMCCA(k, k=5, sp=penalty) for penalty in (0.01, 1.0, 100.0)]
+    return models

@@ -1,16 +1,6 @@
-"""Time ``read_views`` against the bare library call that gives the same two arrays.
+"""Reading and writing files, beside the bare library calls and as rows grow."""
 
-    python benchmarks/reading.py [--megabytes 500] [--formats csv npy]
-    python benchmarks/reading.py --stream-gigabytes 4
-    python benchmarks/reading.py --scaling read xlsx join write fetch report
-
-The second fits and predicts from an HDF5 pair of that size, and reports the peak memory. The
-third times each reader, each writer, random rows of a stream and the report as rows grow.
-"""
-
-import argparse
-import resource
-import tempfile
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -24,6 +14,7 @@ import pandas as pd
 import scipy.io
 
 import nmca_lightning
+from benchmarks.common import best_times, heading, peak_mebibytes, row, scratch
 from nmca_lightning import read_views
 from nmca_lightning.outputs import TableWriter
 
@@ -42,9 +33,9 @@ def write_csv(path: Path, values: np.ndarray) -> None:
     path.write_text(f"{header}\n{body * (len(values) // 1000)}")
 
 
-def write_hdf5(path: Path, values: np.ndarray) -> None:
+def write_hdf5(path: Path, values: np.ndarray, chunks: bool | None = None) -> None:
     with h5py.File(path, "w") as file:
-        file["x"] = values
+        file.create_dataset("x", data=values, chunks=chunks)
 
 
 def read_hdf5(path: Path) -> np.ndarray:
@@ -72,33 +63,29 @@ FORMATS: dict[str, tuple[Callable, Callable]] = {
 }
 
 
-def best_times(calls: list[Callable[[], object]], seconds: float = 2) -> np.ndarray:
-    """The calls take turns, at least three times each, so that all meet the same load."""
-    rounds, deadline = [], time.perf_counter() + seconds
-    while len(rounds) < 3 or time.perf_counter() < deadline:
-        rounds.append([])
-        for call in calls:
-            start = time.perf_counter()
-            call()
-            rounds[-1].append(time.perf_counter() - start)
-    return np.min(rounds, axis=0)
-
-
-def compare(folder: Path, kind: str, megabytes: float) -> None:
-    """A file of that size and a partner of two channels: by default, and with no streaming."""
-    write, bare = FORMATS[kind]
-    n_rows = max(1, round(megabytes * 1e3 / 8 / WIDTH)) * 1000
+def written(
+    folder: Path, kind: str, n_rows: int, widths: tuple[int, int]
+) -> tuple[list[Path], Callable]:
+    """Two files of noise, and the bare library call that reads both."""
+    (write, bare), rng = FORMATS[kind], np.random.default_rng(0)
     paths = [folder / f"{name}.{kind}" for name in "ab"]
-    for path, width in zip(paths, (WIDTH, 2), strict=True):
-        write(path, np.random.default_rng(0).normal(size=(n_rows, width)))
-    default = partial(read_views, paths)
-    whole = partial(default, stream_above_mb=np.inf)
-    library, *ours = best_times([lambda: [bare(path) for path in paths], default, whole])
-    ratios = " | ".join(f"{seconds / library:.2f}" for seconds in ours)
-    size = paths[0].stat().st_size / 1e6
-    print(f"| {kind} | {size:.1f} | {library * 1e3:.2f} | {ratios} |", flush=True)
-    for path in paths:
-        path.unlink()
+    for path, width in zip(paths, widths, strict=True):
+        write(path, rng.normal(size=(n_rows, width)))
+    return paths, lambda: [*map(bare, paths)]
+
+
+def formats(megabytes: tuple[float, ...] = (1.6, 500), kinds: tuple[str, ...] = tuple(FORMATS)):
+    """``read_views`` of a file and a partner of two channels, as a multiple of the library call."""
+    heading("Format", "MB", "Library, ms", "Ratio", "Ratio, never streamed")
+    for size, kind in product(megabytes, kinds):
+        if kind != "xlsx" or size < 10:
+            with scratch() as folder:
+                paths, bare = written(folder, kind, max(1, round(size / 0.8)) * 1000, (WIDTH, 2))
+                default = partial(read_views, paths)
+                library, *ours = best_times(
+                    [bare, default, partial(default, stream_above_mb=np.inf)], 2
+                )
+                row(kind, paths[0].stat().st_size / 1e6, library * 1e3, *np.divide(ours, library))
 
 
 def write_pair(path: Path, gigabytes: float) -> None:
@@ -115,17 +102,18 @@ def write_pair(path: Path, gigabytes: float) -> None:
                 view[start : start + block] = np.tanh((sources @ mixing + noise) / 2)
 
 
-def fit_and_predict(folder: Path, gigabytes: float, model: str) -> None:
-    write_pair(folder / "pair.h5", gigabytes)
-    start = time.perf_counter()
-    views = read_views(folder / "pair.h5")
-    fit = nmca_lightning.SharedComponents(n_components=2, model=model, random_state=0).fit(views)
-    with TableWriter(folder / "shared.h5", len(views.data)) as writer:
-        writer.write(views.data.row_ids, {"shared": fit.shared(views)})
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts in KiB.
-    seconds = time.perf_counter() - start
-    print(f"{len(views.data)} rows in {seconds:.0f} s; peak memory {peak:.2f} GiB")
-    print("Held-out correlations:", fit.correlations_)
+def stream(gigabytes: float = 4, model: str = "spline"):
+    """Fit and predict an HDF5 pair of this size, and give the peak memory."""
+    with scratch() as folder:
+        write_pair(folder / "pair.h5", gigabytes)
+        start, views = time.perf_counter(), read_views(folder / "pair.h5")
+        fit = nmca_lightning.SharedComponents(2, model, random_state=0).fit(views)
+        with TableWriter(folder / "shared.h5", len(views.data)) as writer:
+            writer.write(views.data.row_ids, {"shared": fit.shared(views)})
+        heading("Rows", "Seconds", "Peak GiB", "Held-out correlations")
+        row(
+            len(views.data), time.perf_counter() - start, peak_mebibytes() / 1024, fit.correlations_
+        )
 
 
 def row_ids(kind: str, n_rows: int) -> np.ndarray:
@@ -135,15 +123,11 @@ def row_ids(kind: str, n_rows: int) -> np.ndarray:
 
 def readers(folder: Path, n_rows: int, kinds: list[str]) -> Cases:
     """Two files of eight channels, and the bare library call for each."""
-    rng = np.random.default_rng(0)
     for kind in kinds:
-        write, bare = FORMATS[kind]
-        paths = [folder / f"{name}.{kind}" for name in "ab"]
-        for path in paths:
-            write(path, rng.normal(size=(n_rows, 8)))
+        paths, bare = written(folder, kind, n_rows, (8, 8))
         yield kind, partial(read_views, paths)
         if kind != "xlsx":
-            yield f"{kind}, library alone", lambda bare=bare, paths=paths: [*map(bare, paths)]
+            yield f"{kind}, library alone", bare
 
 
 def joins(folder: Path, n_rows: int) -> Cases:
@@ -173,11 +157,6 @@ def writers(folder: Path, n_rows: int) -> Cases:
 
 def fetches(folder: Path, n_rows: int) -> Cases:
     """Random rows of eight float32 channels on disk."""
-
-    def write_chunked(path: Path, values: np.ndarray) -> None:
-        with h5py.File(path, "w") as file:
-            file.create_dataset("x", data=values, chunks=True)
-
     rng = np.random.default_rng(0)
     values = rng.standard_normal((n_rows, 8), np.float32)
     for name, write, stored in (
@@ -185,13 +164,13 @@ def fetches(folder: Path, n_rows: int) -> Cases:
         ("columns.npy", np.save, np.asfortranarray(values)),
         ("rows.h5", write_hdf5, values),
         ("columns.h5", write_hdf5, values.T),
-        ("chunked.h5", write_chunked, values),
+        ("chunked.h5", partial(write_hdf5, chunks=True), values),
     ):
         write(folder / name, stored)
         axis = "rows" if len(stored) == n_rows else "columns"
         stream = read_views([folder / name] * 2, samples_in=axis, stream_above_mb=0)[0].values
         for count in (128, 20_000):
-            rows = np.sort(rng.choice(n_rows, count, replace=False))
+            rows = np.sort(rng.choice(n_rows, min(count, n_rows), replace=False))
             yield f"{name}, {count} rows", partial(stream.__getitem__, rows)
         (folder / name).unlink()
 
@@ -223,46 +202,19 @@ SCALING: dict[str, list[tuple[Callable[[Path, int], Cases], tuple[int, ...]]]] =
 }
 
 
-def scaling(folder: Path, task: str) -> None:
-    """Each case's best milliseconds at each size, and their worst growth from one to the next."""
-    for cases, sizes in SCALING[task]:
-        times = defaultdict(list)
-        for n_rows in sizes:
-            for name, call in cases(folder, n_rows):
-                times[name].append(best_times([call], seconds=0.2)[0] * 1e3)
-        print(f"\n| {task}, ms | {' | '.join(f'{n:,}' for n in sizes)} | Growth |")
-        print("|---" * (len(sizes) + 2) + "|")
+def scaling(tasks: tuple[str, ...] = tuple(SCALING), share: float = 1):
+    """Best milliseconds as rows grow, and the worst growth. ``share`` scales the rows."""
+    logging.disable(logging.WARNING)
+    for cases, sizes in (entry for task in tasks for entry in SCALING[task]):
+        times, counts = defaultdict(list), [max(min(n, 1000), round(n * share)) for n in sizes]
+        for n_rows in counts:
+            with scratch() as folder:
+                for name, call in cases(folder, n_rows):
+                    times[name].append(best_times([call], 0.2)[0] * 1e3)
+        print()
+        heading("ms", *(f"{count:,} rows" for count in counts), "Growth")
         for name, values in times.items():
-            steps = [after / before for before, after in pairwise(values)]
-            growth = f"{max(steps):.1f}" if steps else ""
-            cells = " | ".join(f"{value:,.1f}" for value in values)
-            print(f"| {name} | {cells} | {growth} |", flush=True)
+            row(name, *values, max((b / a for a, b in pairwise(values)), default=""))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, nargs="+", default=[1.6, 500])
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--stream-gigabytes", type=float)
-    parser.add_argument("--scaling", nargs="+", choices=SCALING)
-    parser.add_argument("--model", default="spline")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        if options.scaling:
-            for task in options.scaling:
-                scaling(Path(folder), task)
-            return
-        if options.stream_gigabytes:
-            fit_and_predict(Path(folder), options.stream_gigabytes, options.model)
-            return
-        print(
-            "| Format | MB | Library, ms | Ratio | Ratio, never streamed |\n|---|---|---|---|---|"
-        )
-        for megabytes in options.megabytes:
-            for kind in options.formats:
-                if kind != "xlsx" or megabytes < 10:
-                    compare(Path(folder), kind, megabytes)
-
-
-if __name__ == "__main__":
-    main()
+COMMANDS = [formats, scaling, stream]

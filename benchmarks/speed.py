@@ -1,52 +1,25 @@
-"""NMCA's step and the spline fit, each beside a plain baseline in the same run.
+"""Steps, fits and whole commands, each beside a plain baseline in the same run."""
 
-Usage: python benchmarks/speed.py [--threads 1] [--channels 5]
-"""
-
-import argparse
-import resource
+import json
+import os
+import subprocess
+import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import numpy as np
 import torch
-from accuracy import dist
-from lightning import Trainer
-from torch import nn
+from cca_zoo.gam import GAMCCA
 
+from benchmarks.common import dist, heading, isolated, peak_mebibytes, row, scratch, timed
+from benchmarks.features import features
+from benchmarks.peers import DeepPeer, GroupedConvolutions, RowsAsLength, StepClock
 from nmca_lightning import SharedComponents
 from nmca_lightning.datamodules import Synthetic
-from nmca_lightning.encoders import Encoder
-from nmca_lightning.models import NMCA
-from nmca_lightning.training import quiet_lightning
+from nmca_lightning.models import DCCA, NMCA
+from nmca_lightning.training.trainers import fit_quietly
 
-
-class GroupedConvolutions(Encoder):
-    """The same networks, with each row as one sample of length 1."""
-
-    def build(self, shape):
-        width, units = shape[0], 256 * shape[0]
-        self.layers = nn.Sequential(
-            nn.Conv1d(width, units, 1, groups=width),
-            nn.ReLU(),
-            nn.Conv1d(units, width, 1, groups=width),
-        )
-
-    def forward(self, view):
-        return self.layers(view[..., None])[..., 0]
-
-    def make_decoder(self, n_features, shape):
-        decoder = type(self)()
-        decoder.build(shape)
-        return decoder
-
-
-class RowsAsLength(GroupedConvolutions):
-    """The quickest layout for those convolutions: the batch as one long sample."""
-
-    def forward(self, view):
-        return self.layers(view.T[None])[0].T
+# Channels a view, K, the batch, and the MLPs' hidden layers.
+GPU_SIZES = {"small": (64, 10, 128, [256] * 3), "large": (128, 10, 8192, [1024] * 3)}
 
 
 class TimedNMCA(NMCA):
@@ -61,74 +34,91 @@ class TimedNMCA(NMCA):
         self.seconds = time.perf_counter() - self.began
 
 
-def step(options, steps, channels, threads):
+def step_cost(options, count, channels):
     """Seconds a step through the Trainer, and the MiB by which training raises peak memory."""
-    torch.set_num_threads(threads)
-    data = Synthetic(n_channels=channels, n_held_out=100)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    data, before = Synthetic(n_channels=channels, n_held_out=100), peak_mebibytes()
     model = TimedNMCA(data.view_shapes, 2, **options)
-    with quiet_lightning():
-        Trainer(
-            max_steps=steps,
-            accelerator="cpu",
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            limit_val_batches=0,
-        ).fit(model, data)
-    return model.seconds / steps, (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    ) / 1024
+    fit_quietly(model, data, max_steps=count, enable_progress_bar=False)
+    return model.seconds / count, peak_mebibytes() - before
 
 
-def compare_fits(baseline_step):
-    from cca_zoo.gam import GAMCCA
-
+def steps(channels: int = 5, seeds: int = 10):
+    """NMCA's step beside convolutions and, at five channels, whole fits on ``seeds`` data sets."""
+    few, many = (40, 1000) if channels <= 16 else (5, 200)
+    runs = {
+        "Grouped convolutions": ({"encoder": GroupedConvolutions()}, few),
+        "The batch as one long sample": ({"encoder": RowsAsLength()}, few),
+        "Fast path, random start": ({"encoder": "channelwise", "random_start": True}, many),
+        **({"Fast path, spline start": ({}, many)} if channels <= 16 else {}),
+    }
+    heading("Networks", "ms a step", "As fast", "MiB")
+    baseline = None
+    for name, run in runs.items():
+        seconds, memory = isolated(step_cost, *run, channels)
+        baseline = baseline or seconds
+        row(name, 1000 * seconds, baseline / seconds, memory)
+    if channels != 5:
+        return
     fits = {
-        "SplineNMCA": lambda views: SharedComponents(2).fit(views).shared(views),
-        "without extras": lambda views: (
+        "Default": lambda views: SharedComponents(2).fit(views).shared(views),
+        "Without p-values and predictor": lambda views: (
             SharedComponents(2, assess=False, predictor=False).fit(views).shared(views)
         ),
         "GAMCCA": lambda views: np.mean(GAMCCA(n_components=2).fit(views).transform(views), axis=0),
     }
+    sets = [Synthetic(n_held_out=0, seed=1000 + seed).data for seed in range(seeds)]
+    heading("Fit", "CPU s", "dist", "As fast as 10,000 convolution steps")
     for name, fit in fits.items():
-        results = []
-        for seed in range(1000, 1010):
-            data = Synthetic(n_held_out=0, seed=seed).data
-            start = time.perf_counter()
-            found = fit(data.views)
-            results.append((time.perf_counter() - start, dist(found, data.sources)))
-        seconds, distance = np.mean(results, axis=0)
-        print(
-            f"{name:16}{seconds:6.2f} s, dist {distance:.2g}, "
-            f"{10_000 * baseline_step / seconds:.0f}x as fast as 10,000 convolution steps"
-        )
+        found, seconds = zip(*(timed(fit, data.views) for data in sets), strict=True)
+        distance = np.mean([dist(own, data.sources) for own, data in zip(found, sets, strict=True)])
+        row(name, np.mean(seconds), distance, 10_000 * baseline / np.mean(seconds))
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--channels", type=int, default=5)
-    args = parser.parse_args()
-    few, many = (40, 1000) if args.channels <= 16 else (5, 200)
-    runs = {
-        "convolutions": ({"encoder": GroupedConvolutions()}, few),
-        "rows as length": ({"encoder": RowsAsLength()}, few),
-        "fast path": ({"encoder": "channelwise", "random_start": True}, many),
-    }
-    if args.channels <= 16:
-        runs["spline start"] = ({}, many)
-    baseline = None
-    for name, run in runs.items():
-        # A process each, so that peak memory is its own.
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            seconds, memory = pool.submit(step, *run, args.channels, args.threads).result()
-        baseline = baseline or seconds
-        print(
-            f"{name:16}{1000 * seconds:8.2f} ms {baseline / seconds:6.1f}x {memory:6.0f} MiB",
-            flush=True,
-        )
-    if args.channels == 5:
-        torch.set_num_threads(args.threads)
-        compare_fits(baseline)
+def analyze(rows: int = 2000, digits: bool = True):
+    """The whole of ``nmca analyze``, start-up included, on simulated files and on the digits."""
+    data = Synthetic(rows, 3, n_channels=10, noise=0.01, sources="gaussian", n_held_out=0).data
+    heading("Data", "K found", "Seconds", "CPU s")
+    with scratch() as folder:
+        paths = [folder / "a.csv", folder / "b.csv"]
+        for path, view in zip(paths, data.views, strict=True):
+            np.savetxt(path, view, delimiter=",")
+        for name, given in [("Simulated", paths), *[("Digits", ["--data", "Digits"])] * digits]:
+            command = [sys.executable, "-m", "nmca_lightning", "analyze", "--out", folder / name]
+            before = os.times()
+            subprocess.run([*command, *given], check=True, capture_output=True)
+            _, _, user, system, wall = np.subtract(os.times(), before)
+            count = json.loads((folder / name / "summary.json").read_text())["n_components"]
+            row(name, count, wall, user + system)
+
+
+def gpu(accelerator: str = "cuda", count: int = 90, sizes: tuple[str, ...] = tuple(GPU_SIZES)):
+    """Median milliseconds of ``count`` steps on a GPU, beside the CPU, cca-zoo and convolutions."""
+    settings = [("cpu", "32-true"), (accelerator, "32-true"), (accelerator, "bf16-mixed")]
+
+    def step(kind, data, k, setting, **options):
+        clock, (device, precision) = StepClock(), setting
+        model = kind(data.view_shapes, k, random_start=True, **options)
+        trainer = {"accelerator": device, "precision": precision, "enable_progress_bar": False}
+        trainer["max_steps"] = min(count, 12) if device == "cpu" else count
+        fit_quietly(model, data, callbacks=[clock], **trainer)
+        return clock.milliseconds
+
+    name = torch.cuda.get_device_name() if accelerator == "cuda" else accelerator
+    heading("Networks", "CPU", name, "bf16-mixed")
+    for channels in (5, 256):
+        data = Synthetic(n_channels=channels, n_held_out=100)
+        times = [step(NMCA, data, 2, setting, encoder="channelwise") for setting in settings]
+        row(f"NMCA, fast path, {channels} channels", *times)
+        row("Convolutions", "", step(NMCA, data, 2, settings[1], encoder=GroupedConvolutions()), "")
+    for size in sizes:
+        channels, k, batch, hidden = GPU_SIZES[size]
+        data = Synthetic(40_000, k, n_channels=channels, batch_size=batch)
+        for kind in (NMCA, DCCA):
+            times = [step(kind, data, k, s, encoder="mlp", hidden=hidden) for s in settings]
+            row(f"{kind.__name__}, {size} MLPs", *times)
+        views, clock = [view[data.split.train] for view in data.data.views], StepClock()
+        DeepPeer("DCCA", k, hidden, batch, count).fit(views, [clock], accelerator)
+        row("cca-zoo", "", clock.milliseconds, "")
+
+
+COMMANDS = [steps, analyze, gpu, features]
