@@ -1,10 +1,12 @@
 """Every model behind scikit-learn's interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_random_state
@@ -162,11 +164,16 @@ class SharedComponents(BaseEstimator):
             self.feature_names_in_ = [np.array(names, dtype=object) for names in data.channels]
 
     @torch.no_grad()
-    def _apply(self, method: Callable[[list[Any]], list[Any]], views: Views) -> list[Any]:
-        """What ``method`` makes of the checked views, given float64 blocks of their rows."""
+    def _apply(
+        self, method: Callable[[list[Any]], list[Any]], views: Views, columns: Iterable[Any] = ()
+    ) -> list[Any]:
+        """What ``method`` makes of the checked views, given float64 blocks of their rows.
+
+        If rows had to be joined by id, the results are data frames with those ids and ``columns``.
+        """
         check_is_fitted(self)
         record, views = self.model_.record, _as_list(views)
-        data = align_views(views, record.names)
+        data = align_views(views, record.names, record.channels)
         self.model_.predictor.check_data(data)
         record.check_order([view.name if isinstance(view, View) else None for view in views])
         given = replace(data, views=[view for view in data.views if view is not None], sources=None)
@@ -183,7 +190,16 @@ class SharedComponents(BaseEstimator):
                 for output, part in zip(outputs, parts, strict=True):
                     if part is not None:
                         output[start : start + len(part)] = np.asarray(part)
-        return outputs
+        if not data.joined:
+            return outputs
+        ids, columns = (
+            pd.Index(data.row_ids, name="id"),
+            columns or repeat(self.get_feature_names_out()),
+        )
+        return [
+            pd.DataFrame(output, ids, names) if np.ndim(output) == 2 else output
+            for output, names in zip(outputs, columns, strict=False)
+        ]
 
     def transform(self, views: Views) -> list[Any]:
         """Each view's own (rows, K) components; None in, None out."""
@@ -198,7 +214,8 @@ class SharedComponents(BaseEstimator):
 
     def linearize(self, views: Views) -> list[Any]:
         """Each view with its distortion removed, up to each channel's scale and offset."""
-        return self._apply(lambda block: self.model_.linearize(block), views)
+        check_is_fitted(self)
+        return self._apply(self.model_.linearize, views, self.model_.record.channels)
 
     def predict_view(self, views: Views, target: int | str) -> np.ndarray:
         """(rows, *shape) the view ``target``, by number or name, from the others and in its own
@@ -206,7 +223,8 @@ class SharedComponents(BaseEstimator):
         check_is_fitted(self)
         if (predictor := self._predictor) is None:
             raise InputError("predict_view needs a fit with predictor=True")
-        return self._apply(lambda block: [predictor.predict(block, target)], views)[0]
+        columns = [self.model_.record.channels[predictor.number_of(target)]]
+        return self._apply(lambda block: [predictor.predict(block, target)], views, columns)[0]
 
     def score(self, views: Views, y: Any = None) -> float:
         """The correlation between views, averaged over components and pairs; 0 if K is 0."""

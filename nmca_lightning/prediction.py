@@ -244,6 +244,14 @@ class ViewPredictor:
         ]
         return inputs, ~absent[others].all(axis=0)[:, 0]
 
+    def number_of(self, target: int | str) -> int:
+        if target not in [*self.names, *range(len(self.names))]:
+            raise InputError(
+                f"target must be a view's number from 0 or its name ({some(self.names)}), "
+                f"not {target!r}"
+            )
+        return self.names.index(target) if isinstance(target, str) else int(target)
+
     @torch.no_grad()
     def predict(self, views: Sequence[Any], target: int | str) -> np.ndarray:
         """(rows, *shape) the view ``target``, by number or name; NaN where no other is given.
@@ -251,12 +259,7 @@ class ViewPredictor:
         Args:
             views: One array or tensor a view, or None. The target's own entry is ignored.
         """
-        names = self.names
-        if target not in [*names, *range(len(names))]:
-            raise InputError(
-                f"target must be a view's number from 0 or its name ({some(names)}), not {target!r}"
-            )
-        index = names.index(target) if isinstance(target, str) else int(target)
+        names, index = self.names, self.number_of(target)
         given = [
             None if number == index or view is None else torch.as_tensor(view).double()
             for number, view in enumerate(views)

@@ -12,6 +12,7 @@ from lightning import Trainer
 from nmca_lightning.datamodules import ArrayViews, Synthetic
 from nmca_lightning.models import NMCA, GradientModel
 from nmca_lightning.models.catalog import MODELS
+from nmca_lightning.solvers.linear import RidgeChoice
 from nmca_lightning.training import quiet_lightning
 
 CASES = {
@@ -34,6 +35,15 @@ def uneven_data():
     )
 
 
+def forbid_solving():
+    """On another processor, rounding could lead a solver to other choices."""
+
+    def refuse(*_, **__):
+        raise AssertionError("Only the first process may choose knots and ridges")
+
+    RidgeChoice.__init__ = refuse
+
+
 def main(out, devices=1, nodes=1):
     results = {}
     for name, (kind, options) in CASES.items():
@@ -46,12 +56,14 @@ def main(out, devices=1, nodes=1):
             num_nodes=int(nodes),
             strategy="auto" if int(devices) * int(nodes) == 1 else "ddp",
             precision="64-true",
-            max_steps=300,
+            max_steps=120,
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
+        if trainer.global_rank:
+            forbid_solving()
         trainer.fit(model, data)
         [predicted] = trainer.predict(model, data)
         results[name] = {

@@ -209,6 +209,7 @@ def test_no_component_is_a_legal_answer():
     views = list(np.random.default_rng(0).normal(size=(2, 100, 4)))
     fit = SharedComponents("auto", isa=True).fit(views)
     assert (fit.n_components_, fit.model_.n_components, fit.isa_) == (0, 1, None)
+    assert fit.predict_view(views, 1).shape == (100, 4)
     assert [own.shape for own in (*fit.transform(views), fit.shared(views))] == [(100, 0)] * 3
     assert fit.correlations_.shape == fit.p_values_.shape == (0,)
     assert fit.evidence_.p_values.shape == (1,)
@@ -305,3 +306,46 @@ def test_one_view_is_predicted_from_the_others(views):
     assert (predicted - views[2]).std() < 0.6
     with pytest.raises(InputError, match="predictor=True"):
         fit.set_params(predictor=False).fit(views).predict_view(views, 2)
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (4, 2, 3)])
+def test_each_channel_of_a_trial_is_scaled(shape):
+    rng = np.random.default_rng(0)
+    source, trials = rng.normal(size=(400, 1)), rng.normal(size=(400, *shape))
+    trials[:, 0] = (0.1 * trials[:, 0].T + source[:, 0]).T * 1e-13
+    table = source + 0.1 * rng.normal(size=(400, 3))
+    fit = SharedComponents(1, "cca").fit([trials[:300], table[:300]])
+    assert fit.score([trials[300:], table[300:]]) > 0.98
+
+
+@pytest.mark.parametrize("method", ["fit", "fit_transform"])
+def test_groups_are_not_taken_for_y(method, views):
+    with pytest.raises(InputError, match="groups="):
+        getattr(small("cca"), method)(views, np.arange(200) // 10)
+
+
+def test_rows_that_had_to_be_joined_come_back_with_their_ids(views):
+    ids = pd.Index([f"s{row}" for row in range(200)], name="id")
+    frames = [
+        pd.DataFrame(view, ids).add_prefix(name) for view, name in zip(views, "abc", strict=True)
+    ]
+    fit = small("cca").fit(frames)
+    expected, shuffled = fit.transform(frames), [frames[0][50:], frames[1][::-1], frames[2]]
+    assert isinstance(expected[0], np.ndarray)
+    assert_allclose(fit.transform(shuffled)[1].loc[ids], expected[1])
+    assert_allclose(fit.shared(shuffled).loc[ids[50:]], fit.shared(frames)[50:])
+    assert list(fit.predict_view(shuffled, 2)) == list(frames[2])
+
+
+@pytest.mark.parametrize("name", ["spline", "cca", "pca"])
+@pytest.mark.parametrize("n_views", [3, 4])
+def test_components_of_many_views_fall_in_correlation(name, n_views):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        common = rng.normal(size=(90, 3))
+        views = [
+            common @ rng.normal(size=(3, 5)) + rng.normal(0, 1, (90, 5)) for _ in range(n_views)
+        ]
+        found = small(name, 3).fit(views).transform(views)
+        means = np.mean([pearsonr(*pair).statistic for pair in combinations(found, 2)], axis=0)
+        assert (np.diff(means) < 0).all()

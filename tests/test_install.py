@@ -22,7 +22,7 @@ def site(tmp_path_factory):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", folder / "site"]
-    sources = [folder, folder / "examples" / "gated_encoder"]
+    sources = [folder, folder / "examples" / "gated_encoder", folder / "examples" / "contrastive"]
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", *options, *sources], check=True)
     return folder / "site"
 
@@ -65,3 +65,13 @@ def test_an_installed_plugin_is_listed_trained_by_name_and_loaded_again(site):
     assert "gated_encoder:Gated" in printed
     assert "<class 'gated_encoder.Gated'>" in printed
     assert str(site) in printed
+
+
+def test_an_installed_model_is_fitted_by_name_and_loaded_again(site):
+    script = """
+import numpy as np, nmca_lightning as nmca
+fit = nmca.SharedComponents(2, "contrastive", 0, {"hidden": [4]}, {"max_steps": 2}, assess=False)
+fit.fit(list(np.random.default_rng(0).normal(size=(2, 50, 4)))).model_.save("own.ckpt")
+print(type(nmca.load("own.ckpt")))
+"""
+    assert "contrastive.Contrastive" in python(site, "-c", script).stdout

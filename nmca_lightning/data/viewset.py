@@ -20,6 +20,7 @@ class ViewSet:
         groups: (rows,) rows of one group stay on one side of every split.
         sources: (rows, K) the true shared components. They too only score results.
         paired: Rising numbers of the rows that have two views or more; None if all do.
+        joined: Whether the views' rows had to be rearranged to match their ids.
         caveats: Sentences on how the data was read, which a verdict on it must repeat.
         objection: Why the views may be looked at but not fitted, if that is so.
     """
@@ -32,6 +33,7 @@ class ViewSet:
     groups: np.ndarray | None = None
     sources: np.ndarray | None = None
     paired: np.ndarray | None = None
+    joined: bool = False
     caveats: tuple[str, ...] = ()
     objection: str | None = None
 

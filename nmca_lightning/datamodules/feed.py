@@ -137,6 +137,8 @@ class Feed:
     def _loaders(self, part: str) -> list[Any]:
         if self.source is not None and self._own_loaders:
             return [self.source.rows(part).share(self.processes)]
+        if part == "val" and not self.trainer.enable_validation:
+            return []
         # A Trainer shows its loaders only once a loop has set them up.
         loop = self.trainer.fit_loop
         (loop if part == "train" else loop.epoch_loop.val_loop).setup_data()

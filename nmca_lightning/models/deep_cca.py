@@ -26,7 +26,9 @@ class DCCA(GradientModel):
         super().setup(stage)
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
-        return {"correlation": cca_loss([view.known_embedding for view in views], self.processes)}
+        embeddings = [view.known_embedding for view in views]
+        # Lightning's search for a learning rate needs a loss that is not negative.
+        return {"correlation": self.n_components + cca_loss(embeddings, self.processes)}
 
 
 class DCCAE(DCCA):

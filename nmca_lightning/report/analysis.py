@@ -115,6 +115,7 @@ class Analysis:
                 "isa": isa,
                 "strongest_channels": [self._strongest(k) for k in range(count)],
                 "eog_ecg": self._monitors(),
+                "caveats": self.data.caveats,
                 "notes": self.notes,
                 "settings": self.settings,
                 "versions": {"nmca-lightning": __version__} | {n: version(n) for n in _LIBRARIES},

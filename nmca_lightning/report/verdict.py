@@ -104,4 +104,4 @@ def _meaning(summary: dict[str, Any]) -> Iterator[str]:
 
 def verdict(summary: dict[str, Any]) -> list[str]:
     """The finding, then what supports it and what limits it, one point each."""
-    return [_headline(summary), *_evidence(summary), *_meaning(summary)]
+    return [_headline(summary), *summary["caveats"], *_evidence(summary), *_meaning(summary)]

@@ -256,6 +256,7 @@ def gather(
         channels=[view.channels for view in views],
         row_ids=row_ids[kept],
         paired=None if len(paired) == len(kept) else paired,
+        joined=places is not None,
         caveats=tuple(caveats),
         objection=None if is_trusted else next(filter(None, map(likely_code, views)), None),
         **columns,
@@ -338,7 +339,8 @@ def align_views(
     if isinstance(views, PairedViews) and views.is_unchanged():
         kept = [_as_fitted(view, known) for view, known in zip(views, fitted, strict=True)]
         arrays = [view.values for view in kept]
-        return replace(views.data, views=arrays, channels=[view.channels for view in kept])
+        channels = [view.channels for view in kept]
+        return replace(views.data, views=arrays, channels=channels, joined=False)
     names = _names(views) if names is None or len(names) != len(views) else list(names)
     given = [number for number, view in enumerate(views) if view is not None]
     own, known = [names[n] for n in given], [fitted[n] for n in given]

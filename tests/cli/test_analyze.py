@@ -129,3 +129,34 @@ def test_one_real_meg_and_eeg_file(nmca, real_data):
     assert summary()["views"] == {"meg": 306, "eeg": 60}
     assert list(summary()["eog_ecg"]) == ["EOG 061"]
     assert 'id="topomaps"' in Path("out/report.html").read_text("utf-8")
+
+
+PREDICT = "predict --ckpt_path out/model.ckpt --data FileViews --out p.csv --data.paths"
+
+
+@pytest.mark.parametrize("swapped", ["right.csv,left.csv", "new_Right.csv,new_left.csv"])
+def test_files_of_equal_headers_cannot_be_swapped(nmca, swapped):
+    rng = np.random.default_rng(0)
+    source = rng.normal(size=(80, 1))
+    for names in (["left", "new_left"], ["right", "new_Right"]):
+        table = pd.DataFrame(
+            source * rng.normal(size=3) + rng.normal(0, 0.1, (80, 3)), columns=[*"xyz"]
+        )
+        for name in names:
+            table.to_csv(f"{name}.csv", index=False)
+    nmca("analyze left.csv right.csv --model cca --out out")
+    with pytest.raises(SystemExit, match="fitted to left, right, in that order"):
+        nmca(f"{PREDICT} [{swapped}]")
+    with pytest.raises(ValueError, match="in that order"):
+        SharedComponents(1, "cca").fit(read_views(["left.csv", "right.csv"])).shared(
+            read_views(swapped.split(","))
+        )
+    nmca(f"{PREDICT} [new_left.csv,new_Right.csv]")
+
+
+def test_a_fit_that_found_nothing_predicts_no_component(nmca):
+    np.savez("both.npz", *np.random.default_rng(0).normal(size=(2, 300, 4)))
+    nmca("analyze both.npz --model cca --out out")
+    assert "no component" in nmca(f"{PREDICT} both.npz")
+    assert list(pd.read_csv("p.csv")) == ["id"]
+    assert load("out/model.ckpt").shared([np.ones((2, 4)), None]).shape == (2, 0)

@@ -1,6 +1,9 @@
 """The ``nmca`` command, as a user types it."""
 
+import io
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -138,3 +141,42 @@ def test_encoders_are_listed(nmca):
     assert {"channelwise", "mlp", "conv"} <= {
         row.split()[0] for row in nmca("encoders").splitlines()
     }
+
+
+def run(line, before="", **environment):
+    """The command in a process of its own."""
+    script = f"{before}\nfrom nmca_lightning.cli.main import main; main()"
+    command = [sys.executable, "-c", script, *line.split()]
+    return subprocess.run(command, capture_output=True, env={**os.environ, **environment})
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no limit on a file's size")
+@pytest.mark.parametrize("limit", [6000, 30_000])
+def test_a_full_disk_ends_a_fit_with_one_line(limit):
+    before = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"
+    done = run(
+        f"fit --model DCCA {DATA} --trainer.max_steps 2", before, PYTHONDONTWRITEBYTECODE="1"
+    )
+    assert done.returncode == 1
+    assert re.fullmatch(
+        r"nmca: .*File too large\n", re.sub(r"\[\d+:\d+\].*\n", "", done.stderr.decode())
+    )
+    assert not list(Path().rglob("*.ckpt"))
+
+
+@pytest.mark.parametrize("command", ["fit --model CCA", "analyze --out out"])
+def test_ctrl_c_ends_with_one_line(nmca, monkeypatch, capsys, command):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Synthetic, "load", interrupt)
+    with pytest.raises(SystemExit, match="130"):
+        nmca(f"{command} {DATA}")
+    assert capsys.readouterr().err == "nmca: stopped\n"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_a_narrow_console_loses_no_picture(nmca, monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+    nmca("reproduce figure5 --methods cca --seeds 1 --columns 1")
+    assert Path("reproduced/figure5.png").exists()

@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -88,3 +89,22 @@ def test_a_setting_that_cannot_be_right_is_refused(kind, options, reason):
     data = uneven_data()
     with pytest.raises(InputError, match=reason):
         Trainer(accelerator="cpu", logger=False, **options).fit(kind(data.view_shapes), data)
+
+
+@pytest.fixture(scope="module")
+def by_strategy(tmp_path_factory):
+    folder, script = tmp_path_factory.mktemp("routes"), str(Path(SCRIPT).with_name("fit_routes.py"))
+
+    @cache
+    def run(strategy):
+        run_together(folder, [sys.executable, script, strategy, "1" if strategy == "auto" else "2"])
+        return torch.load(folder / f"{strategy}.pt")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield run
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook"])
+def test_a_dataloader_and_the_work_that_follows_match_one_process(by_strategy, strategy):
+    torch.testing.assert_close(by_strategy(strategy), by_strategy("auto"), atol=1e-4, rtol=0)

@@ -7,7 +7,7 @@ from nmca_lightning import read_views
 from nmca_lightning.datamodules import MNEViews
 from nmca_lightning.errors import InputError
 from nmca_lightning.readers import meeg
-from nmca_lightning.readers.meeg import open_recording
+from nmca_lightning.readers.recording import open_recording
 
 mne.set_log_level("error")
 RNG = np.random.default_rng(0)
