@@ -30,10 +30,10 @@ def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tupl
 
 
 def best_times(calls: Sequence[Callable[[], Any]], seconds: float) -> np.ndarray:
-    """Each call's least wall time. They take at least three turns, so all meet the same load."""
+    """Each call's least CPU time. They take at least three turns, so all meet the same load."""
     rounds, deadline = [], time.perf_counter() + seconds
     while len(rounds) < 3 or time.perf_counter() < deadline:
-        rounds.append([timeit(call, gc.enable, number=1) for call in calls])
+        rounds.append([timeit(call, gc.enable, time.process_time, 1) for call in calls])
     return np.min(rounds, axis=0)
 
 
