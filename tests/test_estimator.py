@@ -164,12 +164,6 @@ def test_misuse_after_fitting_is_explained(views):
             call(given)
 
 
-def test_a_gap_counts_as_the_training_mean(views):
-    model, filled = small("cca").fit(views), views[0].copy()
-    filled[:9, 2], views[0][:9, 2] = filled[:, 2].mean(), np.nan
-    assert_allclose(model.transform(views)[0], model.transform([filled, None, None])[0])
-
-
 def test_shared_leans_on_the_reliable_views():
     rng = np.random.default_rng(0)
     truth = rng.normal(size=(500, 1))

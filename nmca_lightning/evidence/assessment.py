@@ -22,7 +22,7 @@ _WIDEST_BASELINE = 100_000
 
 def _is_ridge_cca(model: MultiviewModel) -> bool:
     if isinstance(model, SplineNMCA):
-        return all(curves["knots"].shape[1] == 2 for curves in model.predictor.preparation.curves)
+        return all(own["kind"] == "linear" for own in model.record.curves)
     return type(model) is CCA and model.ridges is None
 
 

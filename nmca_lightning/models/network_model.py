@@ -11,7 +11,8 @@ from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
 from nmca_lightning.models.checkpoints import RECORD, plain
 from nmca_lightning.models.encoding import seeded
 from nmca_lightning.models.layout import Choice, Layout
-from nmca_lightning.models.warm_start import WarmStart, linear_start
+from nmca_lightning.models.warm_start import WarmStart, curves_start
+from nmca_lightning.networks.preparation import Preparation
 from nmca_lightning.networks.record import Record
 from nmca_lightning.networks.towers import Tower, start_towers
 from nmca_lightning.progress import Progress
@@ -42,6 +43,8 @@ class NetworkModel(MultiviewModel):
         super().__init__(view_shapes, n_components, scaling)
         self.seed = int(torch.randint(2**31, ()))
         self.layout = Layout(encoder, self.view_shapes, self.scalings, self.hparams)
+        if self.layout.warm:
+            self.predictor.preparation = Preparation.of_curves(self.widths)
         if name := self.table_encoder():
             self._build(name)
 
@@ -58,7 +61,7 @@ class NetworkModel(MultiviewModel):
         return 0
 
     def solve_start(self, rows: Rows, progress: Progress) -> WarmStart:
-        return linear_start(self.predictor, rows) if self.layout.warm else WarmStart()
+        return curves_start(self.predictor, rows, progress) if self.layout.warm else WarmStart()
 
     def _build(self, table_encoder: str) -> None:
         with seeded(torch.device("cpu"), self.seed), torch.inference_mode(False):

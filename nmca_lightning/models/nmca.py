@@ -16,7 +16,7 @@ from nmca_lightning.models.encoding import Encoded
 from nmca_lightning.models.gradient import GradientModel
 from nmca_lightning.models.target import FEWEST_ROWS, NetworkTarget, TableTarget, snapshot
 from nmca_lightning.models.warm_start import WarmStart, fit_kernel, spline_start
-from nmca_lightning.networks.preparation import Preparation, Standardizer
+from nmca_lightning.networks.preparation import Standardizer
 from nmca_lightning.networks.towers import Tower
 from nmca_lightning.progress import Progress
 
@@ -51,8 +51,6 @@ class NMCA(GradientModel):
         super().__init__(view_shapes, n_components, **kwargs)
         self.updater = ProcrustesUpdate(procrustes_every, zero_mean)
         self.target: TableTarget | NetworkTarget | None = None
-        if self.layout.warm:
-            self.predictor.preparation = Preparation.of_curves(self.widths)
 
     def table_encoder(self) -> str:
         # Only an MLP has dropout, and only it can keep up with a convolution.

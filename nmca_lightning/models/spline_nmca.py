@@ -8,30 +8,27 @@ from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
 from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.networks.preparation import Preparation
-from nmca_lightning.numerics.moments import spans
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.curves import SplineFit, fit_spline
 from nmca_lightning.solvers.linear import Directions
 
 
 def fit_curves(
-    predictor: Predictor, rows: Rows, progress: Progress, bend: bool = True
+    predictor: Predictor, rows: Rows, progress: Progress, smooth: bool = True
 ) -> SplineFit:
     """Run the spline solver, and make its curves the predictor's preparation."""
-    fit = fit_spline(rows, predictor.n_components, progress.update, bend)
-    widths = [view.shape[1] for view in rows.data.views]
-    for curves, span in zip(predictor.preparation.curves, spans(widths), strict=True):
-        curves.adopt(fit.linearizer, span)
-        # A channel that was constant stays so, or a network after it would meet values unseen.
-        curves.set(coefficients=curves["coefficients"] * fit.varies[span, None])
+    fit = fit_spline(rows, predictor.n_components, progress.update, smooth)
+    for step, linearizer in zip(predictor.preparation.curves, fit.linearizers, strict=True):
+        step.adopt(linearizer)
+    predictor.record.curves = fit.curves
     return fit
 
 
 class SplineNMCA(ClosedFormModel):
     """Equation 14 with strictly rising splines for f, which need no decoder to be invertible.
 
-    How far the curves may bend is chosen on a fifth of the training rows, along a path that
-    begins at ridge CCA.
+    Each view starts from its raw values, their logarithms, their ranks or a model of its sensors.
+    Held-out rows choose among those, and decide how much further the curves are learned.
     """
 
     def __init__(self, view_shapes: ViewShapes, n_components: int | None = None) -> None:

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.models.classical import KCCA, LANDMARKS
 from nmca_lightning.models.spline_nmca import fit_curves
 from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.numerics.moments import blank_missing
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions, fit_linear, pilot_rows
+from nmca_lightning.solvers.linear import Directions, pilot_rows
 from nmca_lightning.solvers.procrustes import solve_procrustes
 
 # By how much a kernel must beat the splines' held-out correlation to show that channels mix.
@@ -37,13 +35,9 @@ class WarmStart:
     kernel_maps: Directions | None = None
 
 
-def linear_start(predictor: Predictor, rows: Rows) -> WarmStart:
-    """Ridge CCA of the prepared channels."""
-
-    def prepared(views: list[Tensor]) -> list[Tensor]:
-        return list(map(blank_missing, predictor.preparation(views), views))
-
-    return WarmStart(fit_linear(prepared, rows, predictor.n_components).directions)
+def curves_start(predictor: Predictor, rows: Rows, progress: Progress) -> WarmStart:
+    """The spline fit for networks that mix their channels. Its curves become the preparation."""
+    return WarmStart(fit_curves(predictor, rows, progress, smooth=False).directions)
 
 
 def fit_kernel(predictor: Predictor, rows: Rows, progress: Progress) -> Predictor:
@@ -71,15 +65,15 @@ def spline_start(
     Args:
         mixes: Whether the networks mix channels. None decides that from the data.
     """
-    spline = fit_curves(predictor, rows, progress)
-    is_exact = spline.typical is not None
+    spline = fit_curves(predictor, rows, progress, smooth=not mixes)
+    is_exact = spline.kinds <= {"fine", "sensor"}
     if mixes is False or (mixes is None and is_exact):
         return WarmStart(spline.directions, mixes=False)
     kernel = fit_kernel(predictor, rows, progress)
     gain = kernel.record.score - spline.held_out.mean()
     if mixes is None and gain <= _KERNEL_MARGIN and rows.row_values <= rows.count:
         return WarmStart(spline.directions, mixes=False)
-    if spline.prior is not None and not is_exact:
+    if "smooth" in spline.kinds:
         # Curves that only roughly fit squeeze away detail that an MLP could use.
-        spline = fit_curves(predictor, rows, progress, bend=False)
+        spline = fit_curves(predictor, rows, progress, smooth=False)
     return WarmStart(spline.directions, True, kernel, _nearest_maps(predictor, kernel, rows))

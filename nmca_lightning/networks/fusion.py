@@ -6,60 +6,87 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nmca_lightning.networks.fitted import Fitted
-from nmca_lightning.networks.preparation import ChannelCurves
-from nmca_lightning.solvers.reliability import Errors, error_terms, fit_errors, fuse, view_variances
+from nmca_lightning.networks.fitted import Fitted, filled
+from nmca_lightning.networks.preparation import Preparation, Unscaled
+from nmca_lightning.numerics.splines import side_by_side
+from nmca_lightning.solvers import reliability
+from nmca_lightning.solvers.reliability import Errors, fuse, view_variances
 
 
-def _terms(curves: Sequence[ChannelCurves], views: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _row_errors(
+    views: Sequence[Any], preparation: Preparation, maps: Sequence[Tensor], with_terms: bool
+) -> tuple[Tensor, Tensor]:
+    """The ``known`` covariances and the ``terms`` that ``Errors.covariances`` takes."""
     parts = [
-        error_terms(c.linearizer.curves, v.T.double()) for c, v in zip(curves, views, strict=True)
+        own.new_zeros(1, 1, 1) if view is None else step.errors(view, own)
+        for view, step, own in zip(views, preparation, maps, strict=True)
     ]
-    return torch.cat([terms for terms, _ in parts], dim=1), torch.cat([known for _, known in parts])
+    known = torch.stack(torch.broadcast_tensors(*parts))
+    if not with_terms:
+        return known, known.new_zeros(0)
+    absent = next(view for view in views if view is not None)[:, :1] * torch.nan
+    found = [
+        reliability.error_terms(
+            step.linearizer.curves, (absent.expand(-1, len(own)) if v is None else v).T.double()
+        )
+        for v, step, own in zip(views, preparation.curves, maps, strict=True)
+    ]
+    terms, tails = (torch.cat(part, dim=-2) for part in zip(*found, strict=True))
+    return known + reliability.carry(tails, maps), terms
 
 
 class Fusion(Fitted):
-    """Weighs views by one variance a component, or row by row where there are channel curves."""
+    """Weighs each view by the inverse covariance of its components' error.
+
+    That is one variance a component. Where the components are linear in the prepared channels, the
+    errors of those channels add to it, row by row.
+
+    Tensors:
+        unshared, levels: Those of ``Errors``; ``levels`` is empty unless the curves are fine.
+        weights: (channels, K) the views' linear maps; empty if some view has none.
+        scales: (views, K) bring the posterior means of forward models to one scale.
+    """
 
     def __init__(self, n_views: int, n_components: int) -> None:
-        empty = torch.zeros(0, dtype=torch.float64)
-        unshared = torch.ones(n_views, n_components, dtype=torch.float64)
-        super().__init__(unshared=unshared, levels=empty, weights=empty)
+        ones = filled(1, n_views, n_components)
+        super().__init__(unshared=ones, scales=ones, levels=filled(0, 0), weights=filled(0, 0))
 
-    def fit(self, components: Tensor) -> None:
-        """From (views, rows, K) components alone."""
-        empty = components.new_zeros(0)
-        self.set(unshared=view_variances(components), levels=empty, weights=empty)
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        # Format 1 has no scales.
+        state = {prefix + "scales": torch.ones_like(self["scales"]), **state}
+        super()._load_from_state_dict(state, prefix, *rest)
 
-    def fit_channels(
-        self,
-        components: Tensor,
-        views: Sequence[Tensor],
-        curves: Sequence[ChannelCurves],
-        weights: Sequence[Tensor],
+    def fit(
+        self, components: Tensor, views: Sequence[Tensor], preparation: Preparation, maps: Any
     ) -> None:
-        """From the errors of channels, which (channels, K) ``weights`` carry forward."""
-        terms, known = _terms(curves, views)
-        if curves[0]["knots"].shape[1] == 2:
-            # Straight lines have no slopes to tell the channels apart; only gaps differ by row.
-            errors = Errors(torch.zeros_like(terms[..., :1]), view_variances(components))
-        else:
-            values = torch.cat(list(views), dim=1).double()
-            power = (values - values.nanmean(dim=0)).square().nanmean(dim=0)[:, None].nan_to_num()
-            errors = fit_errors(terms, known, power, weights, components)
-        self.set(unshared=errors.unshared, levels=errors.levels, weights=torch.cat(list(weights)))
+        """From (views, rows, K) components, and each view's (channels, K) linear map or None."""
+        self.set(**Fusion(len(views), components.shape[2]).tensors)
+        if any(own is None for own in maps) or any(isinstance(s, Unscaled) for s in preparation):
+            self.set(unshared=view_variances(components))
+            return
+        linearizers, scales = (
+            [step.linearizer for step in preparation.curves],
+            self["scales"].clone(),
+        )
+        for index, own in enumerate(linearizers):
+            if own.sensors is not None:
+                scales[index] = 1 / (own.factors.loadings.T @ maps[index]).norm(dim=0)
+        components, maps = components * scales[:, None], list(map(torch.mul, maps, scales))
+        self.set(weights=torch.cat(maps), scales=scales, unshared=view_variances(components))
+        are_fine = bool(linearizers) and all(own.is_fine for own in linearizers)
+        known, terms = _row_errors(views, preparation, maps, are_fine)
+        if known.masked_fill(components[..., :1, None].isnan(), 0).any() or are_fine:
+            values = side_by_side(views)
+            power = (values - values.nanmean(dim=1, keepdim=True)).square().nanmean(1, keepdim=True)
+            self.set(
+                **vars(reliability.fit_errors(known, terms, power.nan_to_num(), maps, components))
+            )
 
-    def forward(
-        self, components: Tensor, views: Sequence[Any], curves: Sequence[ChannelCurves]
-    ) -> Tensor:
+    def forward(self, components: Tensor, views: Sequence[Any], preparation: Preparation) -> Tensor:
         """(rows, K) from (views, rows, K) components, NaN for each view that a row lacks."""
-        if not self["levels"].numel():
+        if not self["weights"].numel():
             return fuse(components, self["unshared"].diag_embed()[:, None])
-        absent = components[0, :, :1] * torch.nan
-        views = [
-            absent.expand(-1, len(own["knots"])) if view is None else view
-            for view, own in zip(views, curves, strict=True)
-        ]
-        weights = self["weights"].split([view.shape[1] for view in views])
-        errors = Errors(self["levels"], self["unshared"])
-        return fuse(components, errors.covariances(*_terms(curves, views), weights))
+        maps = self["weights"].split([len(step["means"]) for step in preparation])
+        known, terms = _row_errors(views, preparation, maps, bool(self["levels"].numel()))
+        covariances = Errors(self["levels"], self["unshared"]).covariances(known, terms, maps)
+        return fuse(components * self["scales"][:, None], covariances)

@@ -63,7 +63,7 @@ class Predictor(nn.Module):
         """(1 + views, rows, K) the shared estimate, then each view's own or NaN."""
         tensors, dtype = self._tensors(views)
         components = self.aligned(tensors)
-        shared = self.fusion(components, tensors, self.preparation.curves)
+        shared = self.fusion(components, tensors, self.preparation)
         return self._outputs(torch.cat([shared[None], components]), dtype)
 
     @property
@@ -77,7 +77,9 @@ class Predictor(nn.Module):
             raise InputError("This model mixes channels, so it cannot linearize them")
         tensors, dtype = self._tensors(views)
         return [
-            None if x is None else torch.where(x.isnan(), x, network.linearize(step(x))).to(dtype)
+            None
+            if x is None
+            else x.where(x.isnan(), network.linearize(step.linearize(x).nan_to_num(0))).to(dtype)
             for x, step, network in zip(tensors, self.preparation, self.networks, strict=True)
         ]
 
@@ -156,10 +158,7 @@ class Predictor(nn.Module):
         maps = [
             own.channel_weights(head) for own, head in zip(self.networks, self.heads, strict=True)
         ]
-        if self.preparation.curves and all(weights is not None for weights in maps):
-            self.fusion.fit_channels(components * signs, views, self.preparation.curves, maps)
-        else:
-            self.fusion.fit(components * signs)
+        self.fusion.fit(components * signs, views, self.preparation, maps)
 
     def check_data(self, data: ViewSet) -> None:
         """Refuse views whose shapes, channels or order are not those of the fit."""

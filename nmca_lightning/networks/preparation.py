@@ -1,6 +1,7 @@
 """What every model does to its channels first."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,24 +11,51 @@ from torch import Tensor, nn
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.networks.fitted import Fitted, filled
-from nmca_lightning.numerics.moments import may_have_gaps
-from nmca_lightning.numerics.splines import Basis, Curves, Linearizer
+from nmca_lightning.numerics.moments import is_complete, may_have_gaps
+from nmca_lightning.numerics.splines import Basis, Curves
+from nmca_lightning.solvers.factors import Factors, factor_rows, fit_factors
+from nmca_lightning.solvers.linearizer import NO_RATES, Linearizer
+from nmca_lightning.solvers.sensors import Sensors
 
 Scaling = Literal["channel", "global"] | None
+_NO_EXTRAS = dict.fromkeys(("rates", "response_knots", "response", "sensor_noise"), NO_RATES)
 
 
 class Unscaled(nn.Module):
-    """Leaves a view in its own units, as tokens and pretrained networks need. Gaps become 0."""
+    """Leaves a view in its own units, as tokens and pretrained networks need. NaN becomes 0."""
 
     def forward(self, view: Tensor) -> Tensor:
         return view.double().nan_to_num(0)
 
+    linearize = forward
 
-class Standardizer(Fitted):
+
+class _WithFactors(Fitted):
+    """Keeps a factor model of the channels that come out, from which missing cells are filled.
+
+    A state without one, as in format 1, takes the channels to be independent.
+    """
+
+    def __init__(self, width: int, **tensors: Tensor) -> None:
+        super().__init__(**vars(Factors.independent(width)), **tensors)
+
+    @property
+    def factors(self) -> Factors:
+        return Factors(self["means"], self["loadings"], self["noise"])
+
+    def _from_format_1(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        return vars(Factors.independent(len(self["means"]))) | given
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        if given and "loadings" not in given:
+            state = {prefix + name: own for name, own in self._from_format_1(given).items()}
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Standardizer(_WithFactors):
     """Gives each channel zero mean and unit variance in float64. Channels are a row's first axis,
-    so an image's colours or a trial's sensors.
-
-    Gaps and channels that were constant in training come out as 0.
+    so an image's colours or a trial's sensors. One that was constant in training comes out as 0.
 
     Args:
         pooled: One mean and one scale for the whole view.
@@ -35,10 +63,24 @@ class Standardizer(Fitted):
 
     def __init__(self, shape: Sequence[Any], pooled: bool = False) -> None:
         kept = (1 if pooled else shape[0], *[1] * (len(shape) - 1))
-        super().__init__(mean=filled(0, *kept), gain=filled(1, *kept))
+        # Rows of varying length have no fixed cells to learn from. One channel stands for them all.
+        self.is_fixed = None not in shape
+        width = math.prod(shape) if self.is_fixed else 1
+        super().__init__(width, mean=filled(0, *kept), gain=filled(1, *kept))
+
+    def linearize(self, view: Tensor) -> Tensor:
+        """Standardised, with missing cells still NaN."""
+        return (view - self["mean"]).mul_(self["gain"])
 
     def forward(self, view: Tensor) -> Tensor:
-        return (view - self["mean"]).mul_(self["gain"]).nan_to_num_(0)
+        scaled = self.linearize(view)
+        if not self.is_fixed:
+            return scaled.nan_to_num_(0)
+        return self.factors.fill(scaled.flatten(1).T).T.reshape(scaled.shape)
+
+    def errors(self, view: Tensor, weights: Tensor) -> Tensor:
+        """As ``Linearizer.errors``."""
+        return self.factors.fill_errors(self.linearize(view).flatten(1).T, weights)
 
     def _total(self, values: Tensor) -> Tensor:
         """The sum over everything that shares one mean."""
@@ -65,31 +107,55 @@ class Standardizer(Fitted):
         self.set(mean=mean, gain=torch.where(varies, variance.rsqrt(), 0))
 
 
-class ChannelCurves(Fitted):
-    """One view's monotone splines, from its own units to unit variance. Gaps take the median."""
+class ChannelCurves(_WithFactors):
+    """One view's ``Linearizer``. Until that is set, the channels pass unchanged."""
 
     def __init__(self, width: int) -> None:
         knots = torch.tensor([0.0, 1.0], dtype=torch.float64).repeat(width, 1)
-        super().__init__(knots=knots, coefficients=Basis(knots).sites, fill=filled(0, width, 1))
+        super().__init__(width, knots=knots, coefficients=Basis(knots).sites, **_NO_EXTRAS)
 
     def set(self, **tensors: Tensor) -> None:
         super().set(**tensors)
         vars(self).pop("linearizer", None)
 
-    def adopt(self, linearizer: Linearizer, channels: slice) -> None:
-        curves = linearizer.curves
-        self.set(
-            knots=curves.basis.knots[channels],
-            coefficients=curves.coefficients[channels],
-            fill=linearizer.fill[channels],
-        )
+    def adopt(self, linearizer: Linearizer) -> None:
+        curves, sensors = linearizer.curves, linearizer.sensors
+        self.set(**_NO_EXTRAS | vars(linearizer.factors) | {"rates": linearizer.rates})
+        self.set(knots=curves.basis.knots, coefficients=curves.coefficients)
+        if sensors is not None:
+            knots, coefficients = sensors.response.basis.knots, sensors.response.coefficients
+            self.set(response_knots=knots, response=coefficients, sensor_noise=sensors.noise)
 
     @cached_property
     def linearizer(self) -> Linearizer:
-        return Linearizer(Curves(Basis(self["knots"]), self["coefficients"]), self["fill"])
+        curves, sensors = Curves(Basis(self["knots"]), self["coefficients"]), None
+        if self["response"].numel():
+            response = Curves(Basis(self["response_knots"]), self["response"])
+            sensors = Sensors(self.factors, response, self["sensor_noise"])
+        return Linearizer(self["rates"], curves, self.factors, sensors)
+
+    def _from_format_1(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        if "gain" in given:
+            # The deep models only standardised their channels then.
+            mean, gain = given["mean"][:, None], given["gain"][:, None]
+            basis = Basis(torch.cat([mean, mean + mean.abs() + 1], dim=1))
+            given = {
+                "knots": basis.knots,
+                "coefficients": (basis.sites - mean) * gain,
+                "fill": mean,
+            }
+        means = Curves(Basis(given["knots"]), given["coefficients"])(given["fill"])
+        return super()._from_format_1(given | _NO_EXTRAS | {"means": means})
+
+    def linearize(self, view: Tensor) -> Tensor:
+        """Each cell through its own curve, with missing cells still NaN."""
+        return self.linearizer.heights(view).T
 
     def forward(self, view: Tensor) -> Tensor:
-        return self.linearizer.curves(self.linearizer.values([view])).T
+        return self.linearizer(view)
+
+    def errors(self, view: Tensor, weights: Tensor) -> Tensor:
+        return self.linearizer.errors(view, weights)
 
 
 class Preparation(nn.ModuleList):
@@ -115,12 +181,15 @@ class Preparation(nn.ModuleList):
         """Its curves are set by the solver, which learns them from all views together."""
         return cls(ChannelCurves(width) for width in widths)
 
+    def __iter__(self) -> Iterator[Any]:
+        return super().__iter__()
+
     @property
     def curves(self) -> list[ChannelCurves]:
         return [step for step in self if isinstance(step, ChannelCurves)]
 
     def fit(self, rows: Rows) -> None:
-        """Learn all views' scales in one pass."""
+        """Learn all views' scales in one pass, and their factors from a sample."""
         scalers = {index: step for index, step in enumerate(self) if isinstance(step, Standardizer)}
         if not scalers:
             return
@@ -133,7 +202,13 @@ class Preparation(nn.ModuleList):
                 totals[index] += scaler.sums(block.views[index])
         for index, scaler in scalers.items():
             scaler.fit(*totals[index])
+        sample = rows.sample(factor_rows(rows.row_values)).take().views
+        for index, scaler in scalers.items():
+            view = sample[index]
+            # Images are too large to be worth a factor model unless they do have missing cells.
+            if scaler.is_fixed and (view.ndim == 2 or not is_complete([view]).all()):
+                scaler.set(**vars(fit_factors(scaler.linearize(view).flatten(1).T)))
 
     def forward(self, views: Sequence[Tensor]) -> list[Tensor]:
-        """Each (rows, *shape) view in float64, without gaps."""
+        """Each (rows, *shape) view in float64, with no cell missing."""
         return [step(view) for step, view in zip(self, views, strict=True)]

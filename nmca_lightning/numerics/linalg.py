@@ -1,8 +1,9 @@
 """Small dense linear algebra shared by solvers, losses and metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
 from nmca_lightning.numerics.moments import spans
@@ -23,6 +24,56 @@ def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
     variances, axes = torch.linalg.eigh(covariance)
     kept = variances > RANK_CUTOFF * variances[-1].clamp_min(0)
     return variances[kept].flip(0), axes[:, kept].flip(1)
+
+
+def leading_axes(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest sums of squares (count,) of a (rows, width) matrix, and their axes (width,
+    count), by a seeded randomized SVD."""
+    _, strengths, axes = randomized_svd(matrix.numpy(), count, n_iter=2, random_state=0)
+    return torch.from_numpy(strengths).square(), torch.from_numpy(axes.T.copy())
+
+
+def invert(matrices: Tensor) -> Tensor:
+    """The inverses of (..., n, n) positive definite matrices. Prediction solves by nothing else."""
+    return torch.linalg.inv_ex(matrices).inverse
+
+
+def times(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """(..., m) from (..., m, n) matrices and (..., n) vectors."""
+    return (vectors[..., None, :] @ matrices.mT)[..., 0, :]
+
+
+def outer_rows(matrix: Tensor) -> Tensor:
+    """(rows, width²) each row's outer product with itself."""
+    return (matrix[:, :, None] * matrix[:, None]).flatten(1)
+
+
+def conjugate_gradients(
+    product: Callable[[Tensor], Tensor], blocks: Tensor, target: Tensor
+) -> Tensor:
+    """Roughly solve ``product(x) = target`` for (channels, n) x, as a Newton step needs.
+
+    Args:
+        blocks: (channels, n, n) the matrix's diagonal blocks, which precondition it.
+    """
+    inverses = invert(blocks)
+    solution, residual = torch.zeros_like(target), target
+    direction = times(inverses, residual)
+    size, gained = (residual * direction).sum(), 0.0
+    for iteration in range(1, 200):
+        image = product(direction)
+        length = size / (direction * image).sum()
+        if not length > 0:
+            break
+        solution, residual = solution + length * direction, residual - length * image
+        gained += float(length * size)
+        # Nash's rule: stop once an iteration adds little to the predicted gain.
+        if iteration * length * size < 0.1 * gained:
+            break
+        preconditioned = times(inverses, residual)
+        previous, size = size, (residual * preconditioned).sum()
+        direction = preconditioned + size / previous * direction
+    return solution
 
 
 def cholesky_whitener(covariance: Tensor) -> Tensor:

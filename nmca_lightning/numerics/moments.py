@@ -22,6 +22,14 @@ def present(view: Tensor) -> Tensor:
     return ~view.isnan().flatten(1).all(dim=1)
 
 
+def is_complete(views: Sequence[Tensor]) -> Tensor:
+    """(rows,) True where each view is either whole or missing altogether."""
+    if not any(map(may_have_gaps, views)):
+        return torch.ones(len(views[0]), dtype=torch.bool)
+    partial = [view.isnan().flatten(1).any(dim=1) & present(view) for view in views]
+    return ~torch.stack(partial).any(dim=0)
+
+
 def blank_missing(features: Tensor, view: Tensor) -> Tensor:
     """(rows, width) ``features`` of a view, made NaN in the rows where that view is missing."""
     if not may_have_gaps(view):

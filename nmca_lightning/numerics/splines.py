@@ -10,9 +10,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from nmca_lightning.numerics.moments import may_have_gaps, present
-
 DEGREE = 3
+# The knots of a channel span about this many deviations.
+_SPAN = 6.5
 
 
 def interpolate(x: Tensor, known_x: Tensor, known_y: Tensor) -> Tensor:
@@ -86,6 +86,14 @@ class Basis:
             matrix.scatter_(1, (piece + offset)[:, None], live[:, None])
         return matrix
 
+    def ramps(self, values: Tensor) -> Tensor:
+        """(channels, size - 1, rows) the I-spline basis, each function of which rises from 0 to 1.
+        A curve is its first coefficient plus these times its ``steps``."""
+        splines = self.design(values)
+        for index in range(self.size - 2, 0, -1):
+            splines[:, index] += splines[:, index + 1]
+        return splines[:, 1:]
+
 
 def _horner(polynomial: Tensor, piece: Tensor, fraction: Tensor) -> Tensor:
     result = polynomial[-1].gather(1, piece)
@@ -133,6 +141,13 @@ class Curves:
     def __call__(self, values: Tensor) -> Tensor:
         return self.evaluate(values)[0]
 
+    def select(self, channels: slice) -> "Curves":
+        return Curves(Basis(self.basis.knots[channels]), self.coefficients[channels])
+
+    def only(self, kept: Tensor) -> "Curves":
+        """Zero everywhere in the channels that the (channels,) mask leaves out."""
+        return Curves(self.basis, self.coefficients * kept[:, None])
+
     def on(self, basis: Basis) -> "Curves":
         """Nearly the same curves on other knots."""
         heights = self(basis.sites)
@@ -141,29 +156,13 @@ class Curves:
         return Curves.from_steps(basis, exact.diff().maximum(heights.diff() / 4))
 
 
-@dataclass(frozen=True)
-class Linearizer:
-    """The curves of views side by side, and (channels, 1) the value that stands in for a gap."""
-
-    curves: Curves
-    fill: Tensor
-
-    def values(self, views: Sequence[Tensor]) -> Tensor:
-        """(channels, rows) without gaps."""
-        values = side_by_side(views)
-        return torch.where(values.isnan(), self.fill, values) if may_have_gaps(values) else values
-
-    def __call__(self, views: Sequence[Tensor]) -> list[Tensor]:
-        return by_view(self.curves(self.values(views)), views)
-
-
-def by_view(stacked: Tensor, views: Sequence[Tensor]) -> list[Tensor]:
-    """Split (channels, ..., rows) into (rows, features) a view, NaN where the view is missing."""
-    parts = [part.flatten(0, -2).T for part in stacked.split([view.shape[1] for view in views])]
-    for part, view in zip(parts, views, strict=True):
-        if may_have_gaps(view):
-            part[~present(view)] = torch.nan
-    return parts
+def log_slope_penalty(size: int, stiffness: float, roughness: float) -> Tensor:
+    """(size, size) weighs the squared first and second derivatives of a curve's log-slope, given
+    at ``size`` points that are about even in the linearized value."""
+    spacing = _SPAN / size
+    first = torch.eye(size, dtype=torch.float64).diff(dim=0) / spacing
+    second = first.diff(dim=0) / spacing
+    return spacing * (stiffness * first.T @ first + roughness * second.T @ second)
 
 
 def side_by_side(views: Sequence[Tensor]) -> Tensor:

@@ -1,70 +1,80 @@
-"""Where a channel's knots go, and the curves from which the spline solver starts."""
+"""Each channel's distribution, the curves that follow from it, and where their knots go."""
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from nmca_lightning.numerics.linalg import sort_rows
 from nmca_lightning.numerics.splines import Basis, Curves, evenly, interpolate
 
 # Knots are as dense for a unit change of log-slope as for this many deviations of height.
 _BEND = 0.5
 _REACH = 5.0
-_UNIT = torch.tensor([[0.0], [1.0]], dtype=torch.float64)
 
 
 class Marginals:
-    """The distribution of each channel of (channels, rows) values, in which gaps are NaN."""
+    """The distribution of each channel of (channels, rows) values, in which missing cells are NaN.
+
+    Attributes:
+        varies: (channels,) False for a constant channel, which is given a range of its own only so
+            that it has a curve.
+        means, deviations: (channels, 1).
+        range: (channels, 2).
+    """
 
     def __init__(self, values: Tensor) -> None:
         self.values = values
-        self.medians = values.nanmedian(dim=1, keepdim=True).values.nan_to_num()
-        self._sorted = sort_rows(values.nan_to_num(torch.inf))[0]
-        self._known = (~values.isnan()).sum(dim=1, keepdim=True).clamp_min(1)
-        highest = self._sorted.gather(1, self._known - 1)
+        self.means = values.nanmean(dim=1, keepdim=True).nan_to_num()
+        low = values.nan_to_num(torch.inf).amin(dim=1, keepdim=True)
+        high = values.nan_to_num(-torch.inf).amax(dim=1, keepdim=True)
         # Rounding error is not variation, and is too narrow to hold knots.
-        self.varies = (highest - self._sorted[:, :1] > 1e-11 * self.medians.abs())[:, 0]
-        # A constant channel's weight is zero; it gets a unit range only so that it has a curve.
-        self.range = torch.where(
-            self.varies[:, None],
-            torch.cat([self._sorted[:, :1], highest], dim=1),
-            torch.cat([self.medians, self.medians + self.medians.abs() + 1], dim=1),
-        )
+        varies = high - low > 1e-11 * self.means.abs()
+        deviations = (values - self.means).square().nanmean(dim=1, keepdim=True).sqrt()
+        self.varies, self.deviations = varies[:, 0], torch.where(varies, deviations, 1)
+        spare = self.means + (self.means.abs() + 1) * values.new_tensor([-1, 1])
+        self.range = torch.where(varies, torch.cat([low, high], dim=1), spare)
 
-    def _scores(self, values: Tensor) -> Tensor:
-        # Binary search is mostly mispredicted branches unless the values come in order.
-        rising, places = sort_rows(values)
-        ranks = sum(torch.searchsorted(self._sorted, rising, right=side) for side in (False, True))
-        scores = torch.special.ndtri(ranks / (2 * self._known).double())
-        return torch.empty_like(scores).scatter_(1, places, scores)
+    @cached_property
+    def quantiles(self) -> tuple[Tensor, Tensor]:
+        """(channels, rows) the rising values, and the normal scores of their mid-ranks."""
+        rising = torch.from_numpy(self.values.nan_to_num(torch.inf).numpy().copy())
+        rising.numpy().sort()
+        spare = evenly(self.range[:, :1], self.range[:, 1:], rising.shape[1])
+        rising = torch.where(self.varies[:, None], rising, spare)
+        counts = (rising <= self.range[:, 1:]).sum(dim=1, keepdim=True).double()
+        known = rising.minimum(self.range[:, 1:])
+        ranks = sum(torch.searchsorted(rising, known, right=side) for side in (False, True))
+        return known, torch.special.ndtri(ranks / (2 * counts))
 
-    def normal_scores(self, values: Tensor) -> Tensor:
-        """The Gaussian quantile of the rank that each (channels, rows) value would have."""
-        scores = self._scores(values.clamp(*self.range.split(1, dim=1)))
-        return torch.where(self.varies[:, None], scores, 0)
+    def standardise(self, values: Tensor) -> Tensor:
+        return (values - self.means) / self.deviations
 
     def straight(self) -> Curves:
         """Straight lines that standardise each channel."""
         basis = Basis(self.range)
-        means = self.values.nanmean(dim=1, keepdim=True)
-        deviations = (self.values - means).square().nanmean(dim=1, keepdim=True).sqrt()
-        standard = (basis.sites - means) / deviations
-        return Curves(
-            basis,
-            torch.where(self.varies[:, None], standard, evenly(_UNIT[0], _UNIT[1], basis.size)),
-        )
+        return Curves(basis, self.standardise(basis.sites))
 
-    def gaussian(self, pieces: int) -> Curves:
-        """Curves that make each channel roughly Gaussian, with knots even in their height."""
-        values = self._sorted.minimum(self.range[:, 1:])
-        varies = self.varies[:, None]
-        scores = torch.where(
-            varies, self._scores(values), evenly(_UNIT[0], _UNIT[1], values.shape[1])
-        )
-        values = torch.where(
-            varies, values, evenly(self.range[:, :1], self.range[:, 1:], values.shape[1])
-        )
+    def matching(self, pieces: int, target: "Marginals | None" = None) -> Curves:
+        """Curves that give each channel roughly the distribution of its ``target``, or else a
+        normal one. The knots are even in the normal scores."""
+        values, scores = self.quantiles
         basis = _even_basis(scores, values, pieces)
-        return Curves.from_steps(basis, interpolate(basis.sites, values, scores).diff())
+        heights = interpolate(basis.sites, values, scores)
+        if target is not None:
+            heights = heights.lerp(interpolate(heights, *target.quantiles[::-1]), 0.999)
+        return Curves(basis, heights)
+
+    def slopes_to(self, target: "Marginals", sites: Tensor) -> Tensor:
+        """(channels, sites - 1) between rising ``sites``, the slopes of the map from these values'
+        quantiles to those of standardised ``target`` values. The ends of the range lend theirs to
+        sites beyond it."""
+        low, high = self.range.split(1, dim=1)
+        gaps = sites.diff().minimum(high - low)
+        starts = sites[:, :-1].clamp(low, high - gaps)
+        first, last = (
+            interpolate(x, self.quantiles[0], target.quantiles[0]) for x in (starts, starts + gaps)
+        )
+        return ((last - first) / gaps).clamp_min(0.01)
 
 
 def _even_basis(coordinate: Tensor, values: Tensor, pieces: int) -> Basis:

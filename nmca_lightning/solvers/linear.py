@@ -15,12 +15,14 @@ from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import N_FOLDS
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.numerics.linalg import component_correlations, principal_axes
-from nmca_lightning.numerics.moments import ViewMoments, may_have_gaps, spans
+from nmca_lightning.numerics.moments import ViewMoments, is_complete, may_have_gaps, spans
 
 Features = Callable[[list[Tensor]], list[Tensor]]
 
 # As shares of a view's mean variance.
 RIDGES = (0.0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 300.0)
+# Rows without a missing cell that are enough to fit and score on their own.
+FEWEST_COMPLETE = 50
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,13 @@ class Directions:
     @classmethod
     def centred(cls, weights: Sequence[Tensor], means: Sequence[Tensor]) -> "Directions":
         return cls(list(weights), [mean @ w for mean, w in zip(means, weights, strict=True)])
+
+    def standardised(self, features: Sequence[Tensor]) -> "Directions":
+        """Rescaled, so that the components of these features have unit variance."""
+        found = self(features)
+        scales = (found - found.nanmean(dim=1, keepdim=True)).square().nanmean(dim=1).rsqrt()
+        weights = list(map(torch.mul, self.weights, scales))
+        return self.centred(weights, [view.nanmean(dim=0) for view in features])
 
     def __call__(self, features: Sequence[Tensor]) -> Tensor:
         """(views, rows, K) components."""
@@ -64,8 +73,10 @@ class RidgePath:
         self.variances, self.axes = zip(
             *[principal_axes(covariance[s, s]) for s in where], strict=True
         )
+        # Two views are enough to share a component, so a third may be narrower.
+        has_room = sum(len(variances) >= n_components for variances in self.variances) >= 2
         for name, variances in zip(names, self.variances, strict=True):
-            if len(variances) < n_components:
+            if len(variances) < (1 if has_room else n_components):
                 raise CollapseError(
                     f"{name} has collapsed: it varies in only {len(variances)} independent "
                     f"directions on the training rows, too few for {n_components} components"
@@ -139,11 +150,17 @@ def _row_space(view: Tensor) -> Tensor | None:
     return filled.T @ (axes * variances.rsqrt())
 
 
-class _CrossValidation:
+class CrossValidation:
+    """Ridge CCA without each fold of (rows, width) views, for the folds that are worth their cost.
+
+    Attributes:
+        rows: The held-out rows, fold by fold.
+    """
+
     def __init__(
         self, views: list[Tensor], folds: Tensor, n_components: int, names: Sequence[str]
     ) -> None:
-        self.folds = []
+        self.folds, self.rows = [], torch.zeros(0, dtype=torch.long)
         for fold in range(N_FOLDS):
             held = folds == fold
             moments = ViewMoments([view.shape[1] for view in views]).add([v[~held] for v in views])
@@ -151,21 +168,31 @@ class _CrossValidation:
                 self.folds.append(
                     (RidgePath(moments, n_components, names), [v[held] for v in views])
                 )
+                self.rows = torch.cat([self.rows, held.nonzero()[:, 0]])
             except CollapseError:
                 # A rare category can lie wholly within one fold.
                 if fold == N_FOLDS - 1 and not self.folds:
                     raise
             # Each further fold of a large problem costs seconds and settles little.
-            enough = 300 if sum(moments.widths) > 500 else 1000
-            if sum(len(views[0]) for _, views in self.folds) >= enough:
+            if len(self.rows) >= (300 if sum(moments.widths) > 500 else 1000):
                 break
 
-    def correlations(self, ridges: Sequence[float]) -> Tensor:
-        """(K,) pooled over folds. Products of two views do not depend on a fold's signs."""
-        components = [path.solve(ridges)(views) for path, views in self.folds]
-        if len(components) == 1:
-            return component_correlations(components[0])
-        pooled = torch.cat(components, dim=1)
+    def components(self, ridges: Sequence[float]) -> Tensor:
+        """(views, held-out rows, K), in the rows' order, and signed alike in all folds."""
+        fits = [path.solve(ridges) for path, _ in self.folds]
+        weights = [torch.cat(fit.weights) for fit in fits]
+        signs = [torch.where((own * weights[0]).sum(dim=0) < 0, -1, 1) for own in weights]
+        parts = zip(fits, self.folds, signs, strict=True)
+        pooled = torch.cat([fit(views) * sign for fit, (_, views), sign in parts], dim=1)
+        return pooled[:, self.rows.argsort()]
+
+    def correlations(self, ridges: Sequence[float], rows: Tensor | None = None) -> Tensor:
+        """(K,) pooled over folds; ``rows`` is a mask of those to count."""
+        pooled = self.components(ridges)[
+            :, slice(None) if rows is None else rows[self.rows.sort().values]
+        ]
+        if len(self.folds) == 1:
+            return component_correlations(pooled)
         # With their mirror image, rows keep the centre of the fold that they were held out from.
         return component_correlations(torch.cat([pooled, -pooled], dim=1))
 
@@ -193,7 +220,8 @@ class _Reduction:
 
     def __init__(self, features: Features, rows: Rows) -> None:
         self.features, self.rows, self.pilot = features, rows, pilot_rows(rows)
-        sample = features(self.pilot.take().views)
+        views = self.pilot.take().views
+        sample, self.complete = features(views), is_complete(views)
         self.units = [_mean_variance(view) for view in sample]
         self.bases = [_row_space(view) for view in sample]
         self.sample = self._reduce(sample)
@@ -245,11 +273,11 @@ class RidgeChoice:
     ) -> None:
         self._reduction, self._n_components = _Reduction(features, rows), n_components
         sample, folds = self._reduction.sample, self._reduction.pilot.folds()
-        validation = _CrossValidation(sample, folds, n_components, rows.data.names)
+        self._validation = CrossValidation(sample, folds, n_components, rows.data.names)
 
         @cache
         def held_out(shares: tuple[float, ...]) -> Tensor:
-            return validation.correlations(self._absolute(shares))
+            return self._validation.correlations(self._absolute(shares))
 
         def score(places: tuple[int, ...]) -> float:
             return float(held_out(tuple(RIDGES[place] for place in places)).mean())
@@ -262,6 +290,17 @@ class RidgeChoice:
     def _absolute(self, shares: Sequence[float]) -> list[float]:
         return [share * unit for share, unit in zip(shares, self._reduction.units, strict=True)]
 
+    @property
+    def complete(self) -> Tensor:
+        """(pilot rows,) True for those without a missing cell."""
+        return self._reduction.complete
+
+    def on_complete_rows(self) -> float:
+        """The mean held-out correlation of those rows."""
+        return float(
+            self._validation.correlations(self._absolute(self.ridges), self.complete).mean()
+        )
+
     def solve(self) -> LinearFit:
         """On all the rows."""
         found = self._reduction.path(self._n_components).solve(self._absolute(self.ridges))
@@ -272,5 +311,20 @@ class RidgeChoice:
 def fit_linear(
     features: Features, rows: Rows, n_components: int, ridges: Sequence[float] | None = None
 ) -> LinearFit:
-    """Ridge CCA on all ``rows``, with the arguments of ``RidgeChoice``."""
-    return RidgeChoice(features, rows, n_components, ridges).solve()
+    """Ridge CCA on all ``rows``, with the arguments of ``RidgeChoice``.
+
+    Where views agree closely, the error of a filled cell outweighs what its row adds. Such rows
+    are then left out.
+    """
+    choice = RidgeChoice(features, rows, n_components, ridges)
+    if choice.complete.all() or choice.complete.sum() < max(FEWEST_COMPLETE, rows.row_values):
+        return choice.solve()
+
+    def of_complete_rows(views: list[Tensor]) -> list[Tensor]:
+        complete = is_complete(views)[:, None]
+        return [own.where(complete, torch.nan) for own in features(views)]
+
+    with suppress(CollapseError):
+        rival = RidgeChoice(of_complete_rows, rows, n_components, ridges)
+        choice = max(choice, rival, key=RidgeChoice.on_complete_rows)
+    return choice.solve()

@@ -1,6 +1,7 @@
 """Measures of agreement between views that a few rows can neither win nor spoil."""
 
 import torch
+from scipy.stats import rankdata
 from torch import Tensor
 
 from nmca_lightning.numerics.linalg import cholesky_whitener, sort_rows
@@ -39,26 +40,38 @@ def robust_residuals(components: Tensor) -> Tensor:
     return (ratios.nan_to_num(1, 1).prod(dim=0).sqrt() / _novelty(components)).clamp(1e-14, 2)
 
 
-def gain_over(components: Tensor, rival: Tensor) -> tuple[float, float]:
-    """How much lower the mean log residual is than a rival's on the same rows, and its error.
+def row_losses(components: Tensor) -> Tensor:
+    """(rows,) whose mean is one minus the mean of Pearson's and Spearman's correlations."""
+    ranks = torch.from_numpy(rankdata(components.numpy(), axis=1, nan_policy="omit"))
+    both = torch.cat([components, ranks], dim=2)
+    both = both - both.nanmean(dim=1, keepdim=True)
+    deviations = both.square().nanmean(dim=1, keepdim=True).sqrt()
+    return torch.where((deviations > 0).all(dim=0), disagreement(both / deviations), 1).mean(dim=1)
 
-    The jackknife leaves out runs of neighbouring rows, so the error grows if the gain drifts.
+
+def beats(losses: Tensor, rival: Tensor) -> bool:
+    """Whether ``row_losses`` are below a rival's on the same rows, by more than chance explains.
+
+    The standard error comes from runs of neighbouring rows, so it grows if the gain drifts.
     """
+    gains = torch.stack(
+        [run.mean() for run in (rival - losses).tensor_split(min(_RUNS, len(rival)))]
+    )
+    error = gains.std() / len(gains) ** 0.5
+    chance = len(rival) ** -0.5
+    # Among unrelated views, the luckiest fit is no better than the first.
+    is_real = 1 - losses.mean() > 2.5 * chance
+    return bool(is_real and gains.mean() > max(error, 0.3 * chance * rival.mean()))
 
-    def gain(rows: Tensor) -> Tensor:
-        return (
-            (robust_residuals(rival[:, rows]) / robust_residuals(components[:, rows])).log().mean()
-        )
 
-    runs = torch.arange(components.shape[1]) * _RUNS // components.shape[1]
-    partial = torch.stack([gain(runs != run) for run in range(_RUNS)])
-    return float(gain(runs >= 0)), float(partial.std(correction=0)) * (_RUNS - 1) ** 0.5
-
-
-def largest_share(components: Tensor) -> float:
-    """The most that one row carries of the variance of any of the (views, rows, K) components."""
-    squares = (components - components.nanmean(dim=1, keepdim=True)).square().nan_to_num()
-    return float((squares.amax(dim=1) / squares.sum(dim=1)).nan_to_num().max())
+def independence(components: Tensor) -> float:
+    """The least share of a component's variance that a quartic in another one leaves, or that is
+    left without its most extreme row."""
+    mean = components.nanmean(dim=0).nan_to_num().T
+    mean = torch.nn.functional.normalize(mean - mean.mean(dim=1, keepdim=True))
+    quartics = torch.linalg.qr(mean[..., None] ** torch.arange(5)).Q
+    explained = (mean @ quartics).square().sum(dim=2).fill_diagonal_(0)
+    return 1 - max(float(explained.max()), float(mean.square().max()))
 
 
 def suspect_rows(scores: Tensor) -> Tensor:

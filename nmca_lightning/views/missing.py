@@ -84,6 +84,6 @@ def rows_present(view: View, allow_missing: bool = True) -> np.ndarray:
         counts = ", ".join(f"{some([view.channel(c)])} ({gaps[c]})" for c in worst)
         notify(
             f"{view.origin} has {gaps.sum()} gaps in {n_present * len(gaps)} values, most in "
-            f"{counts}; each counts as a typical value of its channel"
+            f"{counts}; each is estimated from the rest of its row"
         )
     return present

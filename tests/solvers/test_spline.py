@@ -2,18 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.interpolate import BSpline
 from scipy.linalg import subspace_angles
 from scipy.stats import pearsonr
 
 from nmca_lightning import SharedComponents
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.datamodules.simulation import distort, draw_sources, mix_views
-from nmca_lightning.numerics.splines import Basis
-from nmca_lightning.solvers.ispline import channel_moments
 
 
 def dist(estimate, truth):
@@ -35,21 +29,6 @@ def halves(views, n_rows=1000):
 def solved():
     views, sources, mixtures = simulate(11)
     return SharedComponents(2).fit(views), views, sources, mixtures
-
-
-@given(seed=st.integers(0, 999), pieces=st.integers(1, 30), levels=st.sampled_from([3, 1000]))
-def test_the_ramps_moments_are_those_of_scipys_splines(seed, pieces, levels):
-    rng = np.random.default_rng(seed)
-    knots = rng.uniform(0.01, 1, pieces + 1).cumsum()
-    values = rng.choice(np.linspace(knots[0], knots[-1], levels), 200)
-    scores, weights = np.tanh(values - values.mean()), rng.uniform(size=200)
-    splines = BSpline.design_matrix(values, np.pad(knots, 3, "edge"), 3).toarray()
-    ramps = splines[:, ::-1].cumsum(axis=1)[:, -2::-1]
-    expected = np.cov(ramps.T, scores, aweights=weights, bias=True)
-    knots, *rows = (torch.from_numpy(array[None]) for array in (knots, values, scores))
-    found = channel_moments(Basis(knots), *rows, torch.from_numpy(weights))
-    np.testing.assert_allclose(found.covariance[0], expected[:-1, :-1], atol=1e-12)
-    np.testing.assert_allclose(found.with_scores[0], expected[-1, :-1], atol=1e-12)
 
 
 def test_ten_times_closer_than_the_paper_on_its_own_model():
@@ -147,9 +126,10 @@ def test_real_digits_do_no_worse_than_linear_cca():
     [
         (3015, {"n_samples": 500}),
         (3086, {"n_samples": 500}),
+        (3042, {"distortion": "cubic", "sources": "gaussian", "n_components": 3}),
         (5025, {"n_samples": 10_000}),
     ],
-    ids=["local minimum", "spike", "nearly singular mixture"],
+    ids=["local minimum", "spike", "nearly singular cubic", "nearly singular mixture"],
 )
 def test_a_stuck_fit_finds_its_way_out(seed, options):
     data = Synthetic(seed=seed, n_held_out=500, **options)

@@ -1,0 +1,140 @@
+"""Factor analysis with a precision for every cell, which is zero where a cell is missing.
+
+Values are laid out (channels, rows).
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from nmca_lightning.numerics.linalg import invert, leading_axes, outer_rows, times
+from nmca_lightning.numerics.moments import may_have_gaps
+
+MAX_RANK = 32
+# Channels times rows that a factor model is fitted to, and channels times rank² that a row with
+# missing cells may cost.
+_BUDGET = 2**22
+_EM_ROUNDS = 6
+# Of a channel's variance. It keeps repeated and constant channels solvable.
+_LEAST_NOISE = 1e-6
+
+
+def posterior(loadings: Tensor, precision: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The means (rank, rows) and covariances (rows, rank, rank) of standard normal factors.
+
+    Args:
+        loadings: (channels, rank).
+        precision: (channels, rows) of each cell's noise, or one column for all rows.
+    """
+    rank = loadings.shape[1]
+    information = (precision.T @ outer_rows(loadings)).unflatten(1, (rank, rank))
+    covariances = invert(information + torch.eye(rank, device=values.device))
+    return times(covariances, (precision * values).T @ loadings).T, covariances
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Channels as ``means``, plus ``loadings`` times factors, plus noise.
+
+    Attributes:
+        loadings: (channels, rank).
+        means, noise: (channels, 1); the latter is a variance.
+    """
+
+    means: Tensor
+    loadings: Tensor
+    noise: Tensor
+
+    @classmethod
+    def independent(cls, width: int) -> "Factors":
+        """Standardised channels that say nothing of each other."""
+        zeros = torch.zeros(width, 1, dtype=torch.float64)
+        return cls(zeros, zeros, zeros + 1)
+
+    def given(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The ``posterior`` from the cells that are not NaN."""
+        seen = ~values.isnan() if may_have_gaps(values) else 1
+        return posterior(self.loadings, seen / self.noise, (values - self.means).nan_to_num())
+
+    def fill(self, values: Tensor) -> Tensor:
+        """``values`` with each missing cell at its mean given the row's other cells."""
+        if not may_have_gaps(values):
+            return values
+        expected = self.means + self.loadings @ self.given(values)[0]
+        return torch.where(values.isnan(), expected, values)
+
+    def fill_errors(self, values: Tensor, weights: Tensor) -> Tensor:
+        """(rows or 1, K, K) the covariance that ``fill`` leaves in ``values.T @ weights``."""
+        count = weights.shape[1]
+        if not may_have_gaps(values):
+            return weights.new_zeros(1, count, count)
+        missing = values.isnan().T.double()
+        pairs = (self.loadings[:, :, None] * weights[:, None]).flatten(1)
+        carried = (missing @ pairs).unflatten(1, (-1, count))
+        own = (missing @ (self.noise * outer_rows(weights))).unflatten(1, (count, count))
+        return carried.mT @ self.given(values)[1] @ carried + own
+
+    def leading(self, rank: int) -> "Factors":
+        """The ``rank`` factors of most variance, with the others added to the noise."""
+        kept, dropped = self._by_variance.tensor_split([rank], dim=1)
+        return Factors(self.means, kept, self.noise + dropped.square().sum(dim=1, keepdim=True))
+
+    @cached_property
+    def _by_variance(self) -> Tensor:
+        return self.loadings @ torch.linalg.eigh(self.loadings.T @ self.loadings)[1].flip(1)
+
+    def prediction_errors(self, values: Tensor) -> Tensor:
+        """(rank,) for each number of ``leading`` factors, the mean log variance of a channel's
+        error when it is predicted from the other channels."""
+        values = self.fill(values)[:, :: -(-values.shape[1] // 500)] - self.means
+        varies, found = values.any(dim=1), []
+        for rank in range(1, self.loadings.shape[1] + 1):
+            _, loadings, noise = vars(self.leading(rank)).values()
+            scores, covariances = posterior(loadings, 1 / noise, values)
+            leverages = (loadings @ covariances[0] * loadings).sum(dim=1) / noise[:, 0]
+            errors = torch.addmm(values, loadings, scores, alpha=-1).norm(dim=1) / (1 - leverages)
+            found.append((errors[varies].square() / values.shape[1]).log().mean())
+        return torch.stack(found).nan_to_num(0)
+
+
+def factor_rows(width: int) -> int:
+    """How many rows ``fit_factors`` should be given."""
+    return min(2000, max(200, _BUDGET // width))
+
+
+def fit_factors(values: Tensor, rank: int = MAX_RANK) -> Factors:
+    """At most ``rank`` factors of values of about unit variance, in which missing cells are NaN.
+
+    It takes a few rounds of EM from probabilistic PCA.
+    """
+    values = values[:, ~values.isnan().all(dim=0)]
+    if not values.numel():
+        return Factors.independent(len(values))
+    values = values[:, :: -(-values.shape[1] // factor_rows(len(values)))]
+    (width, n_rows), seen = values.shape, ~values.isnan()
+    rank = max(1, min(rank, width, n_rows // 5, math.isqrt(_BUDGET // width)))
+    means = values.nanmean(dim=1, keepdim=True).nan_to_num()
+    known, counts = (values - means).nan_to_num(), seen.sum(dim=1, keepdim=True).clamp_min(1)
+    power = known.square().sum(dim=1, keepdim=True) / counts
+    variances, axes = leading_axes(known.T / n_rows**0.5, rank)
+    rest = (known.square().sum() / n_rows - variances.sum()) / max(1, width - rank)
+    loadings = axes * (variances - rest).clamp_min(0).sqrt()
+    noise = rest.clamp_min(_LEAST_NOISE).expand_as(power)
+    weights = seen[:, :1].double() if seen.all() else seen.double()
+    for _ in range(_EM_ROUNDS):
+        scores, covariances = posterior(loadings, weights / noise, known)
+        second = covariances.mean(dim=0) + scores @ scores.T / n_rows
+        normal = n_rows * second
+        if len(covariances) > 1:
+            normal = (weights @ (covariances.flatten(1) + outer_rows(scores.T))).view(
+                width, rank, -1
+            )
+        products = known @ scores.T
+        loadings = times(invert(normal + 1e-9 * torch.eye(rank)), products)
+        noise = power - (loadings * products).sum(dim=1, keepdim=True) / counts
+        # Rescaling the factors to their fitted covariance speeds EM up greatly where noise is low.
+        loadings, noise = loadings @ torch.linalg.cholesky(second), noise.clamp_min(_LEAST_NOISE)
+    return Factors(means, loadings, noise)

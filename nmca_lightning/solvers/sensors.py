@@ -1,0 +1,205 @@
+"""The forward model: each channel is g(its mixture of factors + noise) + noise, with a rising g.
+
+About a row's current mixtures the model is linear, with a precision for every cell: g's squared
+slope over the noise. A saturated or clipped cell thus counts for little, and a missing one for
+nothing. Values are laid out (channels, rows).
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nmca_lightning.numerics.linalg import conjugate_gradients, outer_rows, times
+from nmca_lightning.numerics.splines import Basis, Curves, evenly, log_slope_penalty
+from nmca_lightning.solvers.factors import Factors, posterior
+from nmca_lightning.solvers.knots import Marginals
+
+# Of the Student-t noise, which keeps a gross error in one cell from moving the factors.
+_DEGREES = 8
+# The knots of g span this many deviations of the mixture, either way.
+_REACH = 3.75
+_MAX_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class Sensors:
+    """A fitted forward model.
+
+    Attributes:
+        factors: The mixtures, with the noise that enters before g.
+        response: g, from mixtures of about unit variance to the channels' own units.
+        noise: (channels, 1) the variance of the noise that enters after g.
+    """
+
+    factors: Factors
+    response: Curves
+    noise: Tensor
+
+    def select(self, channels: slice) -> "Sensors":
+        factors = Factors(*[part[channels] for part in vars(self.factors).values()])
+        return Sensors(factors, self.response.select(channels), self.noise[channels])
+
+    def linearized(self, values: Tensor, mixtures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """About ``mixtures``: each cell's precision and residual in their units, and g's slope."""
+        heights, slopes = self.response.evaluate(mixtures)
+        residuals = ((values - heights) / slopes).nan_to_num(0)
+        variances = self.factors.noise + self.noise / slopes.square()
+        robust = (_DEGREES + 1) / (_DEGREES * variances + residuals.square())
+        return ~values.isnan() * robust, residuals, slopes
+
+    def refine(self, values: Tensor, scores: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
+        """Gauss-Newton steps from (rank, rows) ``scores`` to the ``posterior``'s mode."""
+        loadings = self.factors.loadings
+        for _ in range(n_steps):
+            mixtures = loadings @ scores
+            precision, residuals, _ = self.linearized(values, mixtures)
+            target, covariances = posterior(loadings, precision, mixtures + residuals)
+            # The linearization holds only nearby, so no mixture moves by more than a deviation.
+            length = (loadings @ (target - scores)).abs().amax(dim=0).clamp_min(1)
+            scores = scores + (target - scores) / length
+        return scores, covariances
+
+    def infer(self, values: Tensor, guesses: Tensor) -> tuple[Tensor, Tensor]:
+        """The factors' ``posterior``, starting from a guess of each cell's mixture."""
+        guesses = guesses.nan_to_num(0).clamp(-2 * _REACH, 2 * _REACH)
+        precision = self.linearized(values, guesses)[0]
+        # A guess is the less sure the further out it lies.
+        precision = precision / (1 + precision * (guesses / 10).square())
+        return self.refine(values, posterior(self.factors.loadings, precision, guesses)[0], 5)
+
+
+class _Scoring:
+    """Fisher scoring of the likelihood, in Laplace's approximation, for standardised values.
+
+    A channel's parameters are its loadings, the middle coefficient of g and g's log-slopes.
+    """
+
+    def __init__(self, values: Tensor, basis: Basis, rank: int) -> None:
+        self.values, self.basis, self.rank = values, basis, rank
+        # Rounding leaves at least this variance, even where a curve predicts a pile of ties.
+        spacings = Marginals(values).quantiles[0].diff()
+        self.least = spacings.where(spacings > 0, torch.inf).amin(dim=1, keepdim=True).square() / 12
+        self.seen, self.middle = ~values.isnan(), basis.size // 2
+        self.penalty = log_slope_penalty(basis.size - 1, 0, 0.3)
+
+    def model(self, parameters: Tensor, before: Tensor, after: Tensor) -> Sensors:
+        loadings, level, log_slopes = parameters.tensor_split([self.rank, self.rank + 1], dim=1)
+        heights = pad((log_slopes.exp() * self.basis.gaps).cumsum(dim=1), (1, 0))
+        response = Curves(self.basis, heights - heights[:, self.middle, None] + level)
+        return Sensors(Factors(torch.zeros_like(before), loadings, before), response, after)
+
+    def gradient(self, parameters: Tensor, at: "_Linearization") -> Tensor:
+        """Of the negative log-likelihood, with the noise and the cells' robust weights fixed."""
+        weights = at.precision / at.slopes.square()
+        with torch.inference_mode(False), torch.enable_grad():
+            parameters = parameters.clone().requires_grad_()
+            model = self.model(parameters, at.model.factors.noise, at.model.noise)
+            loadings, values = model.factors.loadings, self.values.nan_to_num(0)
+            heights, slopes = model.response.evaluate(loadings @ at.scores)
+            # The mode moves with the parameters, which a Newton step of zero length tells autograd.
+            pull = (weights * slopes * (values - heights)).T @ loadings
+            scores = at.scores + times(at.covariances, pull - pull.detach()).T
+            heights, slopes = model.response.evaluate(loadings @ scores)
+            # This trace has the gradient of the log-determinant of the factors' precision.
+            trace = slopes.square() * (outer_rows(loadings) @ at.covariances.flatten(1).T)
+            log_slopes = parameters[:, self.rank + 1 :]
+            cost = (
+                scores.square().sum()
+                + (weights * ((values - heights).square() + trace)).sum()
+                + (log_slopes @ self.penalty * log_slopes).sum()
+            )
+            return torch.autograd.grad(cost / 2, parameters)[0]
+
+    def step(self, gradient: Tensor, at: "_Linearization") -> Tensor:
+        """The Newton step, with what the rows' factors would absorb taken out of the curvature."""
+        loadings, width, first = at.model.factors.loadings, len(gradient), self.rank + 1
+        mixtures = (loadings @ at.scores).clamp(-_REACH, _REACH)
+        ramps = self.basis.ramps(mixtures)
+        ramps[:, : self.middle] -= 1
+        ramps.mul_(at.model.response.steps[..., None]).div_(at.slopes[:, None])
+        effects = torch.cat([at.scores.expand(width, -1, -1), 1 / at.slopes[:, None], ramps], dim=1)
+        # A cell that decides its own mixture informs the fit through the density of that mixture.
+        counts = torch.zeros_like(gradient[:, first:])
+        counts.scatter_add_(1, self.basis.locate(mixtures)[0] + 1, 2 * at.leverages)
+        counts = torch.cat([at.leverages.sum(dim=1, keepdim=True).expand(-1, first), counts], dim=1)
+        own = (counts + 1).diag_embed() + pad(self.penalty, (first, 0, first, 0))
+
+        def product(change: Tensor) -> Tensor:
+            moved = at.precision * times(effects.mT, change)
+            absorbed = loadings @ times(at.covariances, moved.T @ loadings).T
+            return times(effects, moved - at.precision * absorbed) + times(own, change)
+
+        blocks = effects * (at.precision * (1 - at.leverages))[:, None] @ effects.mT + own
+        return conjugate_gradients(product, blocks, -gradient)
+
+    def noises(self, at: "_Linearization") -> tuple[Tensor, Tensor]:
+        """The variances before and after g, each scaled by its squared residuals over those that
+        the model expects."""
+        before, after = at.model.factors.noise, at.model.noise
+        share = before / (before + after / at.slopes.square())
+        found, expected = at.precision * at.residuals.square(), self.seen * (1 - at.leverages)
+
+        def updated(noise: Tensor, share: Tensor) -> Tensor:
+            # Few channels cannot tell whose noise it is, so each leans a little on the typical one.
+            over = (share * found).sum(dim=1, keepdim=True) + 10 * noise.median() / noise
+            under = (share * expected).sum(dim=1, keepdim=True) + 10
+            return (noise * (over / under).clamp(0.1, 10)).clamp_min(1e-10)
+
+        before = updated(before, share)
+        return before, updated(after, 1 - share).maximum(0.003 * before).maximum(self.least)
+
+
+class _Linearization:
+    """A model about the rows' (rank, rows) factor ``scores``."""
+
+    def __init__(self, model: Sensors, values: Tensor, scores: Tensor) -> None:
+        self.model, self.scores, loadings = model, scores, model.factors.loadings
+        self.precision, self.residuals, self.slopes = model.linearized(values, loadings @ scores)
+        self.covariances = posterior(loadings, self.precision, self.residuals)[1]
+        spread = outer_rows(loadings) @ self.covariances.flatten(1).T
+        self.leverages = (self.precision * spread).clamp(0, 1)
+        variances = model.noise + model.factors.noise * self.slopes.square()
+        errors = (self.residuals * self.slopes).square() / variances
+        cells = ~values.isnan() * variances.log() + (_DEGREES + 1) * (errors / _DEGREES).log1p()
+        self.cost = float(cells.sum() + scores.square().sum() - self.covariances.logdet().sum()) / 2
+
+
+def fit_sensors(values: Tensor, guesses: Tensor, factors: Factors, pieces: int) -> Sensors:
+    """Fit the forward model to ``values``, in which missing cells are NaN.
+
+    Args:
+        guesses: Of each cell's mixture, standardised, and rising with its value.
+        factors: A model of the guesses.
+    """
+    marginals, rank = Marginals(values), factors.loadings.shape[1]
+    values = torch.where(marginals.varies[:, None], marginals.standardise(values), torch.nan)
+    reach = torch.full_like(factors.noise, _REACH)
+    scoring = _Scoring(values, Basis(evenly(-reach, reach, pieces + 1)), rank)
+    log_slopes = Marginals(guesses).slopes_to(Marginals(values), scoring.basis.sites).log()
+    parameters = torch.cat([factors.loadings, 0 * reach, log_slopes], dim=1)
+    heights, slopes = scoring.model(parameters, reach, reach).response.evaluate(guesses)
+    parameters[:, rank] = (values - heights).nanmedian(dim=1).values.nan_to_num()
+    # Noise before g is told from a further source only where channels are to spare.
+    share = 0.5 if 3 * rank <= 2 * len(values) else 0.05
+    magnified = slopes.pow(-2).nanmean(dim=1, keepdim=True).nan_to_num(1)
+    noises = share * factors.noise, scoring.least.maximum((1 - share) * factors.noise / magnified)
+    scores, rate, best = factors.given(guesses)[0], 1.0, None
+    for _ in range(_MAX_ROUNDS):
+        model = scoring.model(parameters, *noises)
+        at = _Linearization(model, values, model.refine(values, scores, 2)[0])
+        gain = torch.inf if best is None else best.cost - at.cost
+        best, rate = (at, rate) if best is None or gain > 0 else (best, rate / 2)
+        if abs(gain) < 2e-3 * values.numel():
+            break
+        step = rate * scoring.step(scoring.gradient(parameters, at), at)
+        parameters = parameters + step / step.abs().amax(dim=1, keepdim=True).clamp_min(1)
+        noises, scores = scoring.noises(at), at.scores
+    assert best is not None
+    model = best.model
+    response = replace(
+        model.response,
+        coefficients=marginals.means + marginals.deviations * model.response.coefficients,
+    )
+    return Sensors(model.factors, response, model.noise * marginals.deviations.square())
