@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from sklearn.utils.extmath import randomized_svd
 
-from nmca_lightning.data.order import looks_serial
-from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.rows import Rows, in_float64
 from nmca_lightning.errors import InputError
 from nmca_lightning.inspection.loadings import bounded, flat_arrays, linearized_arrays
+from nmca_lightning.networks.adjustment import covariate_terms
 from nmca_lightning.notices import some
 from nmca_lightning.numerics.columns import Scale, known_mean
 
@@ -19,9 +19,6 @@ _MAX_AXES = 64
 _PENALTIES = np.r_[np.logspace(-6, 2, 9), 1e9]
 _MAX_KNOTS, _ROWS_PER_KNOT = 7, 50
 _LIGHT, _FILL_ROUNDS = 3, 8
-# Against drift: half-lives as shares of the rows, tried from these shares of the way through.
-_HALF_LIVES, _ORIGINS, _HORIZON = (np.inf, 1 / 2, 1 / 4, 1 / 8), (0.5, 0.6, 0.7, 0.8), 1.4
-_MIN_ROWS_TO_FORGET = 500
 
 
 class _Axes:
@@ -38,13 +35,9 @@ class _Axes:
         return scaled if self.axes is None else scaled @ self.axes
 
 
-def _weighted(
-    x: np.ndarray, y: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Features with a constant and targets without gaps, both times the weights' roots, and the
-    ridge penalties that suit them."""
-    roots, known = np.sqrt(weights)[:, None], ~np.isnan(y)
-    x, y = np.c_[x, np.ones(len(x))] * roots, np.nan_to_num(y) * roots
+def _with_constant(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Features with a constant, targets without gaps, and the ridge penalties that suit them."""
+    known, x, y = ~np.isnan(y), np.c_[x, np.ones(len(x))], np.nan_to_num(y)
     penalties = _PENALTIES * np.square(x).sum(axis=0).mean()
     if not known.all():
         # Refilling gaps from the fit converges on each channel's fit to its own rows.
@@ -54,34 +47,16 @@ def _weighted(
     return x, y, penalties
 
 
-def _fading(n_rows: int, half_life: float) -> np.ndarray:
-    return 0.5 ** (np.arange(n_rows)[::-1] / (half_life * n_rows))
-
-
-def _best_half_life(x: np.ndarray, y: np.ndarray) -> float:
-    """The rate of forgetting with which earlier rows best predict the stretch after them."""
-    errors = np.zeros(len(_HALF_LIVES))
-    for cut in (int(share * len(x)) for share in _ORIGINS):
-        after = slice(cut, int(cut * _HORIZON))
-        for place, half_life in enumerate(_HALF_LIVES):
-            a, b, penalties = _weighted(x[:cut], y[:cut], _fading(cut, half_life))
-            slopes = np.linalg.solve(a.T @ a + penalties[_LIGHT] * np.eye(a.shape[1]), a.T @ b)
-            errors[place] += np.nansum((x[after] @ slopes[:-1] + slopes[-1] - y[after]) ** 2)
-    return _HALF_LIVES[errors.argmin()]
-
-
 class _Ridge:
     """Regresses (rows, channels) targets with gaps on (rows, features), all about centred.
 
     Each channel takes the penalty that does best across ``folds``.
     """
 
-    def fit(
-        self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, folds: np.ndarray
-    ) -> np.ndarray:
+    def fit(self, x: np.ndarray, y: np.ndarray, folds: np.ndarray) -> np.ndarray:
         """Returns the (rows, channels) predictions of fits that left out each row's fold."""
         known = ~np.isnan(y)
-        x, y, penalties = _weighted(x, y, weights)
+        x, y, penalties = _with_constant(x, y)
         gram = x.T @ x
         cross = x.T @ y
         parts = [folds == fold for fold in np.unique(folds)]
@@ -101,7 +76,7 @@ class _Ridge:
             chosen[better], least[better] = penalty, errors[better]
         variances, axes = np.linalg.eigh(gram)
         self.weights = axes @ (axes.T @ cross / (variances[:, None] + chosen))
-        return held_out / np.sqrt(weights)[:, None]
+        return held_out
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return x @ self.weights[:-1] + self.weights[-1]
@@ -113,11 +88,11 @@ class _Link:
     The inverse of the learned curve would give the median, and blow up where the curve is flat.
     """
 
-    def __init__(self, t: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
+    def __init__(self, t: np.ndarray, y: np.ndarray) -> None:
         n_knots = min(_MAX_KNOTS, len(t) // _ROWS_PER_KNOT)
         self.knots = np.quantile(t, np.linspace(0, 1, n_knots + 2)[1:-1], axis=0)
         basis = self._basis(t)
-        counted = basis * (weights * ~np.isnan(y.T))[:, None]
+        counted = basis * ~np.isnan(y.T)[:, None]
         gram = counted @ basis.mT + 1e-3 * np.eye(n_knots + 2)
         self.weights = np.linalg.solve(gram, counted @ np.nan_to_num(y.T)[..., None])
 
@@ -134,26 +109,19 @@ class _Regression:
     """One standardised view from features: a blend of the model's route and plain regression."""
 
     def __init__(
-        self,
-        inputs: list[np.ndarray],
-        wanted: list[np.ndarray],
-        half_life: float,
-        folds: np.ndarray,
+        self, inputs: list[np.ndarray], wanted: list[np.ndarray], folds: np.ndarray
     ) -> None:
-        (raw, straight), weights = wanted, _fading(len(folds), half_life)
-        self.plain, self.bent = _Ridge(), _Ridge()
-        plain = self.plain.fit(inputs[0], raw, weights, folds)
-        inner = self.bent.fit(inputs[1], straight, weights, folds)
-        self.link = _Link(inner, raw, weights)
+        raw, straight = wanted
+        self.plain, self.curved = _Ridge(), _Ridge()
+        plain = self.plain.fit(inputs[0], raw, folds)
+        inner = self.curved.fit(inputs[1], straight, folds)
+        self.link = _Link(inner, raw)
         step = np.where(np.isnan(raw), np.nan, self.link(inner) - plain)
-        counted = weights[:, None] * step
-        self.share = np.clip(
-            known_mean(counted * (raw - plain)) / (known_mean(counted * step) + 1e-30), 0, 1
-        )
+        self.share = np.clip(known_mean(step * (raw - plain)) / (known_mean(step**2) + 1e-30), 0, 1)
 
     def __call__(self, inputs: list[np.ndarray]) -> np.ndarray:
         plain = self.plain(inputs[0])
-        return plain + self.share * (self.link(self.bent(inputs[1])) - plain)
+        return plain + self.share * (self.link(self.curved(inputs[1])) - plain)
 
 
 class ViewPredictor:
@@ -163,25 +131,19 @@ class ViewPredictor:
     leads back to its units. Each channel blends that with ridge regression on the raw channels.
     Penalties and blends are cross-validated on ``rows``, none of which are kept.
 
-    Sensors drift. Where the rows are ordered in time and recent ones prove the better guide to
-    what follows them, older ones count for less.
-
     Args:
         model: A fitted model, with any unmixing already set.
         rows: Its training rows; a bounded sample is used.
-        forget: Allow that. Without it all rows count alike, as suits gaps among those rows.
-
-    Attributes:
-        half_lives: For each target, the share of the rows over which a row's weight halves.
     """
 
     @torch.no_grad()
-    def __init__(self, model: Any, rows: Rows, forget: bool = True) -> None:
+    def __init__(self, model: Any, rows: Rows) -> None:
         model = getattr(model, "predictor", model)
         self.model, self.names, sample = model, rows.data.names, bounded(rows)
-        views, folds = [view.double() for view in sample.take().views], sample.folds().numpy()
+        views, folds = in_float64(sample.take().views), sample.folds().numpy()
         raw, straight = flat_arrays(views), linearized_arrays(model, views)
         self._axes = [(_Axes(a), _Axes(b)) for a, b in zip(raw, straight, strict=True)]
+        self._covariates = _Axes(self._terms(views))
         features, components = self._features(views)
         present = ~np.isnan(components[..., 0])
         self._stand_ins = [
@@ -189,21 +151,21 @@ class ViewPredictor:
             for own, has, parts in zip(components, present, features, strict=True)
         ]
         self._regressions: dict[int, _Regression] = {}
-        self.half_lives = [np.inf] * len(views)
-        forget = forget and rows.count >= _MIN_ROWS_TO_FORGET and looks_serial(rows)
         for target, axes in enumerate(self._axes):
-            inputs, usable = self._inputs(features, components, target)
+            inputs, usable = self._inputs(features, components, target, views)
             if not (usable := usable & present[target]).any():
                 continue
             inputs = [x[usable] for x in inputs]
             wanted = [
                 a.scale(v[target])[usable] for a, v in zip(axes, (raw, straight), strict=True)
             ]
-            if forget and usable.sum() >= _ROWS_PER_KNOT:
-                self.half_lives[target] = _best_half_life(inputs[0], wanted[0])
-            self._regressions[target] = _Regression(
-                inputs, wanted, self.half_lives[target], folds[usable]
-            )
+            self._regressions[target] = _Regression(inputs, wanted, folds[usable])
+
+    def _terms(self, views: Any) -> np.ndarray:
+        """(rows, terms) of the model's covariates, which help to predict a view too."""
+        if covariates := self.model.record.covariates:
+            return covariate_terms(covariates, views.context).numpy()
+        return np.zeros((next(len(view) for view in views if view is not None), 0))
 
     def _features(self, views: Sequence[Any]) -> tuple[list[list[np.ndarray]], np.ndarray]:
         """Each view's raw and linearized features, and the (views, rows, K) components."""
@@ -225,7 +187,7 @@ class ViewPredictor:
         return features, components
 
     def _inputs(
-        self, features: list[list[np.ndarray]], components: np.ndarray, target: int
+        self, features: list[list[np.ndarray]], components: np.ndarray, target: int, views: Any
     ) -> tuple[list[np.ndarray], np.ndarray]:
         """The other views' features side by side, and (rows,) whether a row has any of them.
 
@@ -242,7 +204,8 @@ class ViewPredictor:
             )
             for route in range(2)
         ]
-        return inputs, ~absent[others].all(axis=0)[:, 0]
+        terms = self._covariates(self._terms(views))
+        return [np.c_[x, terms] for x in inputs], ~absent[others].all(axis=0)[:, 0]
 
     def number_of(self, target: int | str) -> int:
         if target not in [*self.names, *range(len(self.names))]:
@@ -260,15 +223,13 @@ class ViewPredictor:
             views: One array or tensor a view, or None. The target's own entry is ignored.
         """
         names, index = self.names, self.number_of(target)
-        given = [
-            None if number == index or view is None else torch.as_tensor(view).double()
-            for number, view in enumerate(views)
-        ]
+        given = in_float64(views)
+        given[index] = None
         if all(view is None for view in given):
             raise InputError(f"To predict {names[index]}, give at least one other view")
         if (regression := self._regressions.get(index)) is None:
             raise InputError(f"No sampled training row has {names[index]} beside another view")
-        inputs, usable = self._inputs(*self._features(given), index)
+        inputs, usable = self._inputs(*self._features(given), index, given)
         scale = self._axes[index][0].scale
         values = np.where(
             usable[:, None], scale.mean + scale.deviation * regression(inputs), np.nan

@@ -31,7 +31,7 @@ NOT_RUN = [
     r"make ",
     r"pip install ",
     r"tensorboard ",
-    r"(\w+=\S+ )*python benchmarks/",
+    r"(\w+=\S+ )*python -m benchmarks",
     r"nmca reproduce ",  # test_reproduce.py
     r"nmca .* --trainer\.strategy ddp|torchrun |#SBATCH ",  # test_distributed.py
     r"\[project\.entry-points",  # Compared with the example package below.

@@ -97,17 +97,3 @@ def test_keeps_no_training_rows():
         for n_rows in (1000, 8000)
     ]
     assert sizes[1] < 1.05 * sizes[0]
-
-
-def test_follows_a_drifting_sensor_only_when_rows_are_in_time_order():
-    rng, time = np.random.default_rng(0), np.arange(2200)[:, None]
-    truth = np.sin(time / [7, 11]) + 0.05 * rng.normal(size=(2200, 2))
-    sensor = truth + 0.8 * (time > 1200) + 0.05 * rng.normal(size=(2200, 2))
-    model, rows = fitted([sensor[:2000], truth[:2000]])
-    recent, alike = (
-        r2_score(truth[2000:], ViewPredictor(model, rows, forget).predict([sensor[2000:], None], 1))
-        for forget in (True, False)
-    )
-    assert recent > 0.9 > alike
-    order = rng.permutation(2000)
-    assert ViewPredictor(*fitted([sensor[order], truth[order]])).half_lives == [np.inf] * 2

@@ -1,4 +1,6 @@
-"""Whether rows are ordered in time, as opposed to shuffled or merely sorted by class."""
+"""What the order of the rows shows: nothing, runs with offsets of their own, or time."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.fft import irfft, next_fast_len, rfft
@@ -9,12 +11,29 @@ from sklearn.tree import DecisionTreeRegressor
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import codes, means_by
 
+# With this many, groups are the independent units, whatever goes on within them.
+MANY_GROUPS = 20
 _MAX_ROWS, _MAX_VALUES, _MAX_CHANNELS, _MAX_SIGNALS = 4000, 8_000_000, 128, 16
+# The ends of runs are looked for among all rows, if there are no more than this.
+_MAX_ROWS_IN_RUNS = 200_000
 _FALSE_ALARMS, _LONGEST_LAG, _FEWEST_ROWS = 1e-3, 32, 10
 # An autocorrelation this high in both views widens the null by only 2%.
 _SLIGHT = 0.15
 _DRIFT_WIDTHS, _CLEARLY = (2, 4, 8, 16, 32, 64), 1.002
-_CLASS_COUNTS = (2, 3, 4, 6, 8, 10, 13, 16, 20, 26, 32, 48, 64)
+_RUN_COUNTS = (2, 3, 4, 6, 8, 10, 13, 16, 20, 26, 32, 48, 64)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the order of the rows shows.
+
+    Attributes:
+        serial: Neighbouring rows depend on each other, as they do in time.
+        runs: (rows,) codes of the stretches that differ only in their means, if there are such.
+    """
+
+    serial: bool = False
+    runs: np.ndarray | None = None
 
 
 def autocorrelations(signals: np.ndarray) -> np.ndarray:
@@ -24,45 +43,51 @@ def autocorrelations(signals: np.ndarray) -> np.ndarray:
     return sums / np.maximum(sums[0], 1e-300)
 
 
-def _signals(view: np.ndarray) -> np.ndarray:
-    """(rows, signals) the leading principal components of a view's ranks, at unit variance."""
-    view = view.reshape(len(view), -1)
-    ranks = rankdata(view[:, :: -(-view.shape[1] // _MAX_CHANNELS)], axis=0, nan_policy="omit")
-    known = np.maximum(np.isfinite(ranks).sum(axis=0), 1)
-    axes, sizes, _ = np.linalg.svd(np.nan_to_num(ranks / (known + 1) - 0.5), full_matrices=False)
-    return axes[:, sizes > 1e-6][:, :_MAX_SIGNALS] * np.sqrt(len(view))
+def rank_signals(rows: Rows, most: int = _MAX_SIGNALS) -> list[np.ndarray]:
+    """Each view's (rows, signals) leading principal components of ranks, at unit variance."""
+    found = []
+    for index in range(len(rows.data.views)):
+        step = -(-np.prod(rows.data.views[index].shape[1:]) // _MAX_CHANNELS)
+        values = rows.collect(lambda views: views[index].flatten(1)[:, ::step]).numpy()  # noqa: B023
+        ranks = rankdata(
+            values, axis=0, nan_policy="omit" if np.isnan(values).any() else "propagate"
+        )
+        ranks = np.nan_to_num(ranks / (np.isfinite(ranks).sum(axis=0) + 1) - 0.5)
+        axes, sizes, _ = np.linalg.svd(ranks, full_matrices=False)
+        found.append(axes[:, sizes > 1e-6][:, :most] * np.sqrt(rows.count))
+    return found
 
 
-def _with_memory(signals: np.ndarray) -> np.ndarray:
+def _autocorrelated(signals: np.ndarray) -> np.ndarray:
     """Those signals that Ljung-Box tests, over few lags or many, find to be autocorrelated."""
     n_rows, n_signals = signals.shape
     lags = np.arange(1, max(2, min(_LONGEST_LAG, n_rows // 8) + 1))[:, None]
     terms = autocorrelations(signals)[1 : len(lags) + 1] ** 2 / (n_rows - lags)
     sums = n_rows * (n_rows + 2) * terms.cumsum(axis=0)
     each = chi2.sf(sums, lags).min(axis=0)
-    # Weak memory in every signal shows only when they are taken together.
+    # Weak autocorrelation in every signal shows only when they are taken together.
     together = chi2.sf(sums.sum(axis=1), lags[:, 0] * n_signals).min()
     found = together < _FALSE_ALARMS or (each * n_signals < _FALSE_ALARMS).any()
     return signals[:, found & (each < 0.05)]
 
 
-def _levels(signals: np.ndarray, count: int) -> np.ndarray:
+def _runs(signals: np.ndarray, count: int) -> np.ndarray:
     """(rows,) codes of the ``count`` runs of rows whose means fit best."""
     places = np.arange(len(signals))[:, None]
     tree = DecisionTreeRegressor(max_leaf_nodes=count, min_samples_leaf=3, random_state=0)
     return codes(tree.fit(places, signals).apply(places))
 
 
-def _is_forgetful(signals: np.ndarray, runs: np.ndarray) -> bool:
-    """Whether hardly any memory is left once each run's mean is taken out."""
+def _is_white_within(signals: np.ndarray, runs: np.ndarray) -> bool:
+    """Whether hardly any autocorrelation is left once each run's mean is taken out."""
     left = autocorrelations(signals - means_by(signals, runs))[1:3]
     # That alone gives neighbours a correlation of -1 / the run's length.
     left[0] += np.mean((runs[1:] == runs[:-1]) / (np.bincount(runs)[runs[1:]] - 1).clip(1))
     return np.square(left).mean(axis=1).max() < _SLIGHT**2 + 2 / len(runs)
 
 
-def _moves_in_steps(signals: np.ndarray) -> bool:
-    """Whether the memory is that of classes: a few levels, and little within them.
+def _count_runs(signals: np.ndarray) -> int:
+    """How many runs explain the autocorrelation; 0 if drift explains it as well.
 
     Steps can trace any drift, so they must also help a moving average to predict the odd rows
     from the even ones.
@@ -78,37 +103,55 @@ def _moves_in_steps(signals: np.ndarray) -> bool:
         drifts = (gaussian_filter1d(even - levels, width, axis=0) for width in _DRIFT_WIDTHS)
         return max(explained(levels + drift) for drift in drifts)
 
-    counts = [count for count in _CLASS_COUNTS if count <= max(2, len(even) / 4)]
-    steps = {count: means_by(even, _levels(even, count)) for count in counts}
+    counts = [count for count in _RUN_COUNTS if count <= max(2, len(even) / 4)]
+    steps = {count: means_by(even, _runs(even, count)) for count in counts}
     count = max(counts, key=lambda count: explained(steps[count]))
     best = max(explained(steps[count]), with_drift(steps[count]))
-    return best > _CLEARLY * with_drift(0 * even) and _is_forgetful(
-        signals, _levels(signals, count)
-    )
+    are_steps = best > _CLEARLY * with_drift(0 * even)
+    return count * (are_steps and _is_white_within(signals, _runs(signals, count)))
 
 
-def _drifts(views: list[np.ndarray], groups: np.ndarray | None = None) -> bool:
-    views = [_with_memory(_signals(view)) for view in views]
-    # Memory in one view alone cannot make it agree with another.
-    if sum(signals.size > 0 for signals in views) < 2:
+def _dependent(views: list[np.ndarray]) -> np.ndarray | None:
+    """The autocorrelated signals. In one view alone they cannot make it agree with another."""
+    if len(views[0]) < _FEWEST_ROWS:
+        return None
+    found = [_autocorrelated(view) for view in views if view.size]
+    return np.hstack(found) if sum(signals.size > 0 for signals in found) > 1 else None
+
+
+def _signals(rows: Rows, classes: np.ndarray | None) -> list[np.ndarray]:
+    own = None if classes is None else codes(classes[rows.index])
+    return [x if own is None else x - means_by(x, own) for x in rank_signals(rows)]
+
+
+def _groups_drift(rows: Rows, groups: np.ndarray) -> bool:
+    """Whether groups that follow each other are alike, as blocks of one recording are."""
+    if (np.diff(groups) < 0).any():
         return False
-    if groups is not None and _is_forgetful(np.hstack(views), groups):
-        firsts = np.unique(groups, return_index=True)[1]
-        means = [means_by(signals, groups)[firsts] for signals in views if signals.size]
-        return len(firsts) >= _FEWEST_ROWS and _drifts(means)
-    return not _moves_in_steps(np.hstack(views))
+    firsts = np.unique(groups, return_index=True)[1]
+    return _dependent([means_by(x, groups)[firsts] for x in rank_signals(rows)]) is not None
 
 
-def _is_serial(rows: Rows) -> bool:
-    groups = None if rows.data.groups is None else codes(rows.data.groups[rows.index])
-    return _drifts([view.double().numpy() for view in rows.take().views], groups)
-
-
-def looks_serial(rows: Rows) -> bool:
-    """Whether neighbouring rows resemble each other in two views or more, as they do in time."""
+def find_order(rows: Rows, classes: np.ndarray | None = None) -> Order:
+    """Looks beyond what the rows' groups explain, or else the (all rows,) ``classes``."""
     limit = max(200, min(_MAX_ROWS, _MAX_VALUES // rows.row_values))
-    if rows.count <= limit:
-        return _is_serial(rows)
-    # A run of rows shows short memory, and rows far apart show slow drift.
-    run, spread = rows.index[rows.count // 3 :][:limit], rows.index[:: -(-rows.count // limit)]
-    return any(_is_serial(Rows(rows.data, index)) for index in (run, spread))
+    samples = [rows]
+    if rows.count > limit:
+        # A stretch of rows shows short dependence, and rows far apart show slow drift.
+        parts = rows.index[rows.count // 3 :][:limit], rows.index[:: -(-rows.count // limit)]
+        samples = [Rows(rows.data, index) for index in parts]
+    if rows.data.groups is not None:
+        for sample in samples:
+            groups = codes(rows.data.groups[sample.index])
+            if _groups_drift(sample, groups):
+                return Order(serial=True)
+        is_few = len(np.unique(codes(rows.data.groups[rows.index]))) < MANY_GROUPS
+        within = (_dependent(_signals(sample, rows.data.groups)) for sample in samples)
+        return Order(serial=is_few and any(signals is not None for signals in within))
+    count = 0
+    for sample in samples:
+        if (signals := _dependent(_signals(sample, classes))) is not None:
+            count = _count_runs(signals)
+            if not count or rows.count > _MAX_ROWS_IN_RUNS:
+                return Order(serial=True)
+    return Order(runs=_runs(np.hstack(_signals(rows, classes)), count) if count else None)

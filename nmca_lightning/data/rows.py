@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,6 +21,19 @@ _BLOCK_VALUES = 2**19
 _MAX_BLOCK_ROWS = 2**13
 
 
+class Views(list[Any]):
+    """The views of some rows, with those rows' ``ViewSet.context`` if they have one."""
+
+    def __init__(self, views: Iterable[Any] = (), context: Tensor | None = None) -> None:
+        super().__init__(views)
+        self.context = context
+
+
+def in_float64(views: Sequence[Any]) -> Views:
+    doubles = (None if view is None else torch.as_tensor(view).double() for view in views)
+    return Views(doubles, getattr(views, "context", None))
+
+
 class Batch(NamedTuple):
     """What every step receives.
 
@@ -31,6 +44,7 @@ class Batch(NamedTuple):
         labels: (rows,) class numbers, where known.
         sources: (rows, K) true shared components, where known.
         n_shared: The rows of the whole batch, if this is one process's slice of it.
+        context: (rows, covariates + 1) codes of the covariates and the group, where there are any.
     """
 
     views: list[Tensor]
@@ -38,6 +52,7 @@ class Batch(NamedTuple):
     labels: Tensor | None = None
     sources: Tensor | None = None
     n_shared: int | None = None
+    context: Any = None
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
@@ -83,8 +98,10 @@ class Rows:
         if positions is None:
             positions = np.arange(self.count)
         rows, sources = self.index[positions], self.data.sources
+        context = None if self.data.context is None else as_tensor(self.data.context[rows])
         return Batch(
-            views=[as_tensor(_fetch(view, rows)) for view in self.data.views],
+            context=context,
+            views=Views((as_tensor(_fetch(view, rows)) for view in self.data.views), context),
             rows=torch.from_numpy(positions),
             labels=None if self._classes is None else torch.from_numpy(self._classes[positions]),
             sources=None if sources is None else as_tensor(sources[rows]),

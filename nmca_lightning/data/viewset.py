@@ -1,9 +1,11 @@
 """Paired views, as every model takes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,9 @@ class ViewSet:
         row_ids: (rows,) ids to write beside results.
         labels: (rows,) classes. They score results and never guide a fit.
         groups: (rows,) rows of one group stay on one side of every split.
+        covariates: (rows,) columns by name, which every model removes. Those of objects are
+            categorical.
+        centres_groups: Whether models also remove each group's offset.
         sources: (rows, K) the true shared components. They too only score results.
         paired: Rising numbers of the rows that have two views or more; None if all do.
         joined: Whether the views' rows had to be rearranged to match their ids.
@@ -33,12 +38,23 @@ class ViewSet:
     groups: np.ndarray | None = None
     sources: np.ndarray | None = None
     paired: np.ndarray | None = None
+    covariates: dict[str, np.ndarray] = field(default_factory=dict)
+    centres_groups: bool = False
     joined: bool = False
     caveats: tuple[str, ...] = ()
     objection: str | None = None
 
     def __len__(self) -> int:
         return len(self.row_ids)
+
+    @cached_property
+    def context(self) -> np.ndarray | None:
+        """(rows, covariates + 1) the codes of the covariates, by name, and then of the group."""
+        if not self.covariates and self.groups is None:
+            return None
+        groups = np.full(len(self), np.nan) if self.groups is None else self.groups
+        columns = [self.covariates[name] for name in sorted(self.covariates)]
+        return np.column_stack([value_codes(column) for column in (*columns, groups)])
 
     @property
     def shapes(self) -> list[int | tuple[int, ...]]:
@@ -48,3 +64,20 @@ class ViewSet:
 
 def default_names(n_views: int) -> list[str]:
     return [f"view{index}" for index in range(n_views)]
+
+
+def component_names(count: int) -> list[str]:
+    return [f"shared_{k + 1}" for k in range(count)]
+
+
+def value_codes(values: np.ndarray) -> np.ndarray:
+    """(rows,) numbers as they are, a hash for text, and NaN for what is missing. A value has the
+    same code in any data set."""
+    if values.dtype.kind in "biuf":
+        return values.astype(float)
+    places, levels = pd.factorize(values)
+    text = pd.Series(levels).astype(str).str.strip().str.casefold()
+    hashes = (pd.util.hash_array(text.to_numpy(object)) >> np.uint64(12)).astype(float)
+    numbers = pd.to_numeric(text, errors="coerce").to_numpy(float)
+    found = np.where(text == "", np.nan, np.where(np.isfinite(numbers), numbers, hashes))
+    return np.append(found, np.nan)[places]

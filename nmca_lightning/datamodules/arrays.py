@@ -15,6 +15,7 @@ class ArrayViews(MultiviewDataModule):
         views: Two or more (rows, channels) tables or (rows, colours, height, width) images.
         labels: (rows,) classes, used only to score and colour results.
         groups: (rows,) trial or subject of each row; no group is split.
+        covariates: A data frame or array of what the model is to remove, such as age and site.
     """
 
     def __init__(
@@ -26,9 +27,12 @@ class ArrayViews(MultiviewDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         seed: int = 0,
+        covariates: Any = None,
     ) -> None:
         super().__init__(batch_size, val_fraction, test_fraction, seed)
-        self._checked = pair_views(views, labels=labels, groups=groups, min_views=1)
+        self._checked = pair_views(
+            views, labels=labels, groups=groups, min_views=1, covariates=covariates
+        )
 
     def load(self) -> ViewSet:
         return self._checked

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from lightning import LightningDataModule
 
-from nmca_lightning.data.order import looks_serial
+from nmca_lightning.data.order import find_order
 from nmca_lightning.data.rows import Rows, paired_rows
 from nmca_lightning.data.splits import Split, Splitter
 from nmca_lightning.data.viewset import ViewSet
@@ -54,7 +54,7 @@ class MultiviewDataModule(LightningDataModule, ABC):
     def split_rows(self, rows: Rows) -> Split:
         """These rows in three parts, by groups and in time order where they have either."""
         if self.time_order is None and (self.val_fraction or self.test_fraction):
-            self.time_order = looks_serial(rows)
+            self.time_order = find_order(rows).serial
         splitter = Splitter(rows.count, rows.groups, bool(self.time_order), self.seed)
         parts = splitter.split(self.val_fraction, self.test_fraction)
         train = rows.index if len(parts.train) == rows.count else rows.index[parts.train]

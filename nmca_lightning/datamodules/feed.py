@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from nmca_lightning.data.rows import Batch, Rows
+from nmca_lightning.data.rows import Batch, Rows, Views
 from nmca_lightning.data.viewset import ViewSet, default_names
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.datamodules.batches import batch_hook, edits_batches
@@ -28,7 +28,9 @@ _FEWEST_ROWS = 1000
 def as_batch(batch: Any) -> Batch:
     """From a sequence of the views' tensors, that sequence and labels, or a dict with "views"."""
     if isinstance(batch, Batch):
-        return batch
+        # Lightning and the user's hooks make plain lists of the views.
+        is_whole = getattr(batch.views, "context", None) is batch.context
+        return batch if is_whole else batch._replace(views=Views(batch.views, batch.context))
     fields = dict(batch) if isinstance(batch, Mapping) else {"views": batch}
     if isinstance(batch, Sequence) and len(batch) == 2 and isinstance(batch[0], Sequence):
         fields = {"views": batch[0], "labels": batch[1]}
@@ -105,6 +107,8 @@ class Feed:
             getattr(type(source), name) is getattr(MultiviewDataModule, name) for name in loaders
         )
         self.direct = self._own_loaders and not edits_batches(trainer)
+        if self.source is not None and not self.direct and self.source.data.covariates:
+            raise InputError("Covariates need the DataModule's own loaders, without batch hooks")
         self._collected: dict[str, Rows | None] = {}
 
     def rows(self, part: str) -> Rows | None:

@@ -18,6 +18,7 @@ class FileViews(MultiviewDataModule):
         paths: Each is file, file:variable or file:columns. A file alone may hold all the views.
         labels: Classes, in the same form. They only score and colour results.
         groups: The trial or subject of each row, in the same form. No group is split.
+        covariates: What every model is to remove, as in data.csv:age,sex,site.
         missing: Numbers or text that mark a gap, besides empty cells and the usual spellings.
             [] says that no number does, even if it looks like a code.
         id_column: The columns or variable that identify rows; found unaided by default.
@@ -46,6 +47,7 @@ class FileViews(MultiviewDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         seed: int = 0,
+        covariates: str | Path | None = None,
     ) -> None:
         super().__init__(batch_size, val_fraction, test_fraction, seed)
         self._read = partial(
@@ -53,6 +55,7 @@ class FileViews(MultiviewDataModule):
             paths,
             labels=labels,
             groups=groups,
+            covariates=covariates,
             missing=missing,
             id_column=id_column,
             by_position=by_position,

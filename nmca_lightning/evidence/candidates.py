@@ -1,99 +1,99 @@
-"""A model's components on any rows, followed by the next best directions of its features."""
+"""Components that were fitted without the rows that will test them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.splits import means_by
 from nmca_lightning.errors import CollapseError
-from nmca_lightning.models.base import MultiviewModel
-from nmca_lightning.models.classical import CCA
-from nmca_lightning.models.spline_nmca import SplineNMCA
-from nmca_lightning.networks.predictor import CALIBRATION_ROWS
-from nmca_lightning.numerics.linalg import RANK_CUTOFF
-from nmca_lightning.solvers.linear import Directions, fit_linear
+from nmca_lightning.evidence.plan import MANY_ROWS, Plan
+from nmca_lightning.evidence.significance import Tests, either_way, run_tests
+from nmca_lightning.models import CCA, MultiviewModel, SplineNMCA
+from nmca_lightning.networks.heads import with_new_heads
+from nmca_lightning.networks.predictor import Predictor
 
 
-def can_extend(kind: type[MultiviewModel]) -> bool:
+def has_cca_heads(kind: type[MultiviewModel]) -> bool:
     """Whether a model with one more component would take it from the same features."""
     return issubclass(kind, CCA | SplineNMCA)
 
 
-class _Leftover:
-    """Each view's features, less what the model's own components explain of them."""
+@torch.no_grad()
+def components_of(predictor: Predictor, rows: Rows) -> np.ndarray:
+    """(views, rows, n) before any unmixing, NaN where a row lacks a view."""
+    return rows.collect(predictor.aligned, dim=1).numpy()
 
-    def __init__(self, model: MultiviewModel, rows: Rows) -> None:
-        self.model = model.predictor
-        views = rows.sample(CALIBRATION_ROWS).take().views
-        self.patterns, self.is_empty = [], False
-        for own, features in zip(
-            self.model.aligned(views), self.model.features(views), strict=True
-        ):
-            own, features = [(x - x.nanmean(dim=0)).nan_to_num() for x in (own, features)]
-            self.patterns.append(torch.linalg.pinv(own) @ features)
-            # Where the components are all that a view has, only rounding error is left.
-            left = features - own @ self.patterns[-1]
-            self.is_empty |= bool(left.square().sum() <= RANK_CUTOFF * features.square().sum())
 
-    def __call__(self, views: Sequence[Tensor]) -> list[Tensor]:
-        parts = zip(self.model.features(views), self.model.heads, self.patterns, strict=True)
-        return [features - head(features) @ pattern for features, head, pattern in parts]
+def consensus(components: np.ndarray, strengths: np.ndarray | None = None) -> np.ndarray:
+    """(rows, n) the centred mean of (views, rows, n) components over the views that a row has."""
+    weights = np.isfinite(components) * (1.0 if strengths is None else strengths[:, None] ** 2)
+    mean = np.nansum(components * weights, axis=0) / weights.sum(axis=0).clip(1e-300)
+    return mean - mean.mean(axis=0)
+
+
+def fit_candidates(
+    model: MultiviewModel, rows: Rows, total: int | None
+) -> tuple[Predictor, np.ndarray]:
+    """``with_new_heads`` for ``total`` components, or for as many as the rows have room for."""
+    if total is not None:
+        total = max(1, min(total, (rows.count - 2) // 2, sorted(model.widths)[-2]))
+    while True:
+        try:
+            found = with_new_heads(model.predictor, rows, total, getattr(model, "ridges", None))
+            return found[0], found[1].numpy()
+        except CollapseError:
+            if total is None or total == 1:
+                raise
+            total = total - 1 if total < 12 else total * 3 // 4
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Maps rows to a model's components before any unmixing, and to further directions."""
+    """Each fold's stand-in for the final model, and what it makes of its held-out rows.
 
-    model: MultiviewModel
-    further: tuple[_Leftover, Directions] | None = None
+    Attributes:
+        held: (views, held-out rows, n), signed alike in all folds.
+        strengths: (folds, views, n) how strongly each view takes part in each component.
+        run_means: Like ``held``, the mean of each row's run under the fit that it tests.
+    """
+
+    plan: Plan
+    predictors: list[Predictor]
+    held: np.ndarray
+    strengths: np.ndarray
+    run_means: np.ndarray | None
 
     @classmethod
-    @torch.no_grad()
-    def extending(cls, model: MultiviewModel, rows: Rows, total: int) -> "Candidates":
-        """``total`` in all, or as many as ``rows`` have room for, by ridge CCA of the leftover."""
-        count = min(total, *model.widths) - model.n_components
-        if count > 0 and can_extend(type(model)):
-            leftover = _Leftover(model, rows)
-            while count > 0 and not leftover.is_empty:
-                try:
-                    return cls(model, (leftover, fit_linear(leftover, rows, count).directions))
-                except CollapseError:
-                    count = min(count - 1, count * 3 // 4)
-        return cls(model)
+    def of(cls, models: Sequence[MultiviewModel], plan: Plan, total: int | None) -> "Candidates":
+        """From a model for each fold: its own components, or ``total`` from its features."""
+        fits = [
+            fit_candidates(m, train, total)
+            for m, (train, _) in zip(models, plan.folds, strict=True)
+        ]
+        predictors = [predictor for predictor, _ in fits]
+        count, sample = min(own.n_components for own in predictors), plan.folds[0][0].sample(300)
+        first, *others = (consensus(components_of(own, sample))[:, :count] for own in predictors)
+        held, means = [], []
+        for own, other, (train, rows) in zip(predictors, (first, *others), plan.folds, strict=True):
+            signs = np.where((first * other).sum(axis=0) < 0, -1, 1)
+            held.append(components_of(own, rows)[..., :count] * signs)
+            if plan.runs is not None:
+                rest = train.sample(MANY_ROWS)
+                every = np.hstack(
+                    [held[-1], components_of(own, rest)[..., :count] * signs]
+                ).swapaxes(0, 1)
+                runs = plan.runs[np.r_[rows.index, rest.index]]
+                means.append(means_by(every, runs, np.isfinite(every))[: rows.count].swapaxes(0, 1))
+        strengths = np.stack([own[:, :count] for _, own in fits])
+        return cls(
+            plan, predictors, np.hstack(held), strengths, np.hstack(means) if means else None
+        )
 
-    @property
-    def count(self) -> int:
-        extra = 0 if self.further is None else len(self.further[1].offsets[0])
-        return self.model.n_components + extra
-
-    def _block(self, views: list[Tensor]) -> Tensor:
-        own = self.model.predictor.aligned(views)
-        if self.further is None:
-            return own
-        leftover, directions = self.further
-        return torch.cat([own, directions(leftover(views))], dim=2)
-
-    @torch.no_grad()
-    def __call__(self, rows: Rows) -> np.ndarray:
-        """(views, rows, candidates), NaN where a row lacks a view."""
-        return rows.collect(self._block, dim=1).numpy()
-
-
-def consensus(components: np.ndarray) -> np.ndarray:
-    """(rows, n) the centred mean of (views, rows, n) components over the views that a row has."""
-    mean = np.nansum(components, axis=0) / np.isfinite(components).sum(axis=0).clip(1)
-    return mean - mean.mean(axis=0)
-
-
-def pool(fits: Sequence[Candidates], folds: Sequence[tuple[Rows, Rows]]) -> np.ndarray:
-    """(views, held-out rows, n) each fold's components on its own held-out rows, signed alike."""
-    parts = [fit(held) for fit, (_, held) in zip(fits, folds, strict=True)]
-    count = min(part.shape[2] for part in parts)
-    if len(parts) == 1:
-        return parts[0]
-    first, *others = (consensus(fit(folds[0][0]))[:, :count] for fit in fits)
-    signs = [np.where((first * other).sum(axis=0) < 0, -1, 1) for other in (first, *others)]
-    return np.hstack([part[..., :count] * sign for part, sign in zip(parts, signs, strict=True)])
+    def tests(self) -> Tests:
+        pooled = run_tests(self.held, self.plan, self.strengths)
+        if self.run_means is None:
+            return pooled
+        return either_way(pooled, run_tests(self.held - self.run_means, self.plan, self.strengths))

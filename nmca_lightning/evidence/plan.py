@@ -1,17 +1,42 @@
-"""Which rows are held out to judge a fit."""
+"""Which rows are held out to test a fit."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.splits import Splitter, codes
+from nmca_lightning.data.splits import N_FOLDS, Splitter, codes
+from nmca_lightning.errors import InputError
 
 # Up to this many rows, the final model is fitted to all of them.
 MANY_ROWS = 20_000
 _HELD_SHARE, _LARGE_HELD_SHARE, _MOST_HELD = 0.3, 0.15, 10_000
-# Fewer held-out groups than this cannot serve as the units of a test.
-_ENOUGH_GROUPS = 10
+
+
+@dataclass(frozen=True)
+class Design:
+    """How rows depend on each other. Each array is (rows,), and None stands for single rows.
+
+    Attributes:
+        rows: Those that the tests use.
+        serial: Whether neighbouring rows depend on each other.
+        whole: Groups that no fold splits.
+        units: Groups that a test takes to be independent of each other.
+        strata: Groups about whose own means correlations are taken.
+        runs: Stretches that may be classes or sessions. A component must also hold within them.
+        splitter: The user's scikit-learn splitter, which then makes the folds.
+        noun: What the groups are called.
+    """
+
+    rows: Rows
+    serial: bool = False
+    whole: np.ndarray | None = None
+    units: np.ndarray | None = None
+    strata: np.ndarray | None = None
+    runs: np.ndarray | None = None
+    splitter: Any = None
+    noun: str = "group"
 
 
 @dataclass(frozen=True)
@@ -20,16 +45,16 @@ class Plan:
 
     Attributes:
         folds: The training rows and the held-out rows of each.
-        serial: Whether neighbouring rows depend on each other.
-        strata: (held-out rows,) codes. Correlations are taken about each stratum's own mean.
-        groups: (held-out rows,) codes of the groups that are a test's units, if there are enough.
+        units, strata: (held-out rows,) codes, as in ``Design``.
+        runs: (all the data's rows,) those of ``Design``.
         scheme: All this in one sentence.
     """
 
     folds: list[tuple[Rows, Rows]]
     serial: bool
+    units: np.ndarray
     strata: np.ndarray
-    groups: np.ndarray | None
+    runs: np.ndarray | None
     scheme: str
 
     def bounded(self) -> "Plan":
@@ -37,57 +62,79 @@ class Plan:
         if all(train.count <= MANY_ROWS for train, _ in self.folds):
             return self
         folds = [(train.sample(MANY_ROWS), held) for train, held in self.folds]
-        scheme = f"{self.scheme[:-1]}; they judged a fit to {MANY_ROWS:,} of the others."
+        scheme = f"{self.scheme[:-1]}; they tested a fit to {MANY_ROWS:,} of the others."
         return replace(self, folds=folds, scheme=scheme)
 
 
-def _fold_count(n_rows: int, n_units: int, serial: bool) -> int:
-    if n_rows <= 150:
-        return min(10 if n_rows <= 60 else 5, n_units)
-    few_groups = n_units < _ENOUGH_GROUPS / _HELD_SHARE and not serial
-    return min(3, n_units) if n_rows <= 500 or few_groups else 1
-
-
-def _scheme(held: list[np.ndarray], n_rows: int, serial: bool, grouped: bool) -> str:
-    whole = ", keeping each group whole" if grouped else ""
-    why = ", as the rows look ordered in time" if serial else ""
-    if len(held) > 1:
+def _scheme(design: Design, held: list[np.ndarray]) -> str:
+    n_rows, noun, serial = design.rows.count, design.noun, design.serial
+    if design.splitter is not None:
+        text = f"The {n_rows:,} rows were split by {type(design.splitter).__name__}"
+    elif len(held) > 1:
         parts = "unbroken stretches" if serial else "random folds"
-        return f"The {n_rows:,} rows were cross-validated in {len(held)} {parts}{whole}{why}."
-    which = f"The last {len(held[0]):,}" if serial else f"A random {len(held[0]):,}"
-    return f"{which} of the {n_rows:,} rows were held out{whole}{why}."
-
-
-def plan_folds(rows: Rows, serial: bool, cross_validate: bool = False) -> Plan:
-    """Hold out one part of ``rows``, or each in turn if they are few and ``cross_validate``.
-
-    The same rows always get the same plan.
-    """
-    n_rows = rows.count
-    groups = None if rows.data.groups is None else codes(rows.data.groups[rows.index])
-    groups = groups if groups is not None and groups.any() else None
-    splitter = Splitter(n_rows, groups, serial)
-    n_folds = _fold_count(n_rows, splitter.n_units, serial) if cross_validate else 1
-    if n_folds > 1:
-        held = [np.flatnonzero(splitter.folds(n_folds) == fold) for fold in range(n_folds)]
+        text = f"The {n_rows:,} rows were cross-validated in {len(held)} {parts}"
     else:
-        share = _HELD_SHARE if n_rows <= MANY_ROWS else min(_LARGE_HELD_SHARE, _MOST_HELD / n_rows)
-        held = [splitter.hold_out(share)]
-
-    # One group can be far more rows than a test needs.
-    tested = [own[:MANY_ROWS] for own in held]
-    folds = [
-        (
-            Rows(rows.data, rows.index[splitter.training_rows(own)]),
-            Rows(rows.data, rows.index[part]),
+        which = "The last" if serial else "A random"
+        text = f"{which} {len(held[0]):,} of the {n_rows:,} rows were held out"
+    text += f", keeping each {noun} whole" * (design.whole is not None and design.splitter is None)
+    text += ", as the rows look ordered in time" * (serial and design.splitter is None)
+    if design.strata is not None:
+        text += f"; correlations are taken within each of {design.strata.max() + 1} {noun}s"
+    if design.runs is not None:
+        text += (
+            f". They come in {design.runs.max() + 1} runs, which may be classes or sessions, so a "
+            "component must also hold within the runs"
         )
-        for own, part in zip(held, tested, strict=True)
-    ]
-    strata = np.concatenate([np.full(len(own), fold * serial) for fold, own in enumerate(tested)])
-    scheme = _scheme(held, n_rows, serial, groups is not None)
-    if groups is not None:
-        groups = codes(groups[np.concatenate(tested)])
-        if groups.max() + 1 < _ENOUGH_GROUPS:
-            scheme = f"{scheme[:-1]}; with so few groups, correlations are taken within them."
-            strata, groups = groups, None
-    return Plan(folds, serial, strata, groups, scheme)
+    return f"{text}."
+
+
+def _users_folds(design: Design) -> list[tuple[np.ndarray, np.ndarray]]:
+    rows = design.rows
+    labels = None if rows.data.labels is None else rows.data.labels[rows.index]
+    try:
+        folds = design.splitter.split(np.zeros((rows.count, 1)), labels, rows.groups)
+        return [(np.sort(train), np.sort(held)) for train, held in folds]
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"cv must be a scikit-learn splitter that suits the rows: {error}"
+        ) from error
+
+
+def plan_folds(design: Design, cross_validate: bool = False) -> Plan:
+    """Hold out one part of the rows, or each in turn. The same rows always get the same plan."""
+    rows, n_rows = design.rows, design.rows.count
+    if design.splitter is not None:
+        folds = _users_folds(design)
+        # A splitter that holds out unbroken stretches says that the order matters.
+        stretches = all(np.ptp(held) < len(held) > 1 for _, held in folds)
+        design = replace(design, serial=stretches and design.units is None)
+    else:
+        splitter = Splitter(n_rows, design.whole, design.serial)
+        if cross_validate:
+            numbers = splitter.folds(min(N_FOLDS, splitter.n_units))
+            parts = [np.flatnonzero(numbers == fold) for fold in np.unique(numbers)]
+        else:
+            large = min(_LARGE_HELD_SHARE, _MOST_HELD / n_rows)
+            parts = [splitter.hold_out(_HELD_SHARE if n_rows <= MANY_ROWS else large)]
+        folds = [(splitter.training_rows(held), held) for held in parts]
+    # One group can be far more rows than a test needs.
+    tested = [held[:MANY_ROWS] for _, held in folds]
+    every = np.concatenate(tested)
+    strata = np.repeat(np.arange(len(tested)) * design.serial, [len(held) for held in tested])
+    if design.strata is not None:
+        strata = strata + len(tested) * design.strata[every]
+    runs = None
+    if design.runs is not None:
+        runs = np.zeros(len(rows.data), int)
+        runs[rows.index] = design.runs
+    return Plan(
+        folds=[
+            (Rows(rows.data, rows.index[train]), Rows(rows.data, rows.index[held]))
+            for (train, _), held in zip(folds, tested, strict=True)
+        ],
+        serial=design.serial,
+        units=codes(every if design.units is None else design.units[every]),
+        strata=codes(strata),
+        runs=runs,
+        scheme=_scheme(design, [held for _, held in folds]),
+    )

@@ -1,77 +1,146 @@
-"""How many components to fit, and how many to keep."""
+"""The final model, the candidates that are tested in its place, and the choice of K."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from nmca_lightning.data.rows import Rows
-from nmca_lightning.evidence.candidates import Candidates, can_extend, pool
+from nmca_lightning.errors import InputError
+from nmca_lightning.evidence.candidates import Candidates, has_cca_heads
 from nmca_lightning.evidence.fitter import Fitter
-from nmca_lightning.evidence.plan import Plan, plan_folds
+from nmca_lightning.evidence.plan import MANY_ROWS, Design, Plan, plan_folds
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL
-from nmca_lightning.evidence.significance import run_tests
-from nmca_lightning.models.base import MultiviewModel
-from nmca_lightning.models.checks import MIN_ROWS
-from nmca_lightning.models.classical import CCA
-from nmca_lightning.models.spline_nmca import SplineNMCA
+from nmca_lightning.models import CCA, MultiviewModel, SplineNMCA
+from nmca_lightning.notices import notify
+from nmca_lightning.progress import Progress
 
+# Cross-validation is for fits within these sizes: the views' ranks, rows times that, and values.
+_CHEAP_RANK, _CHEAP_SOLVE, _CHEAP_DATA = 400, 200_000, 1_000_000
+# What the final model may do without. Only a few huge groups make a plan hold out more.
+_SPARE_SHARE, _SPARE_ROWS = 0.25, 15_000
 _LOOK_AHEAD = 4
-# Up to this many channels in all, a spline fit is cheap enough to repeat.
-_NARROW, _MOST_REFITS = 48, 2
-_SEARCH_ROWS = 4000
-# More components than this slow a wide spline fit greatly and hardly change its curves.
-_MOST_BENDING = 10
+# More components than this slow a spline fit greatly and hardly change its curves.
+_MOST_FOR_CURVES, _MOST_REFITS = 10, 2
 
 
-def _most_components(rows: Rows) -> int:
-    return max(1, (rows.count - 2) // 2)
+@dataclass(frozen=True)
+class Selection:
+    """The final model and its stand-ins.
 
-
-def count_shared(models: Sequence[MultiviewModel], plan: Plan) -> tuple[int, list[Candidates]]:
-    """How many components in a row pass on the plan's held-out rows, and each fold's candidates.
-
-    Args:
-        models: One for each fold.
+    Attributes:
+        n_components: K. If it is 0, the model has one component all the same.
+        candidates: K of them, or more under "auto". None if no rows could be held out.
+        is_refitted: False if the final model is itself the one that was tested.
     """
-    most = min(_most_components(train) for train, _ in plan.folds)
+
+    model: MultiviewModel
+    n_components: int
+    candidates: Candidates | None
+    is_refitted: bool = True
+
+
+def _is_cheap(rows: Rows) -> bool:
+    rank = sum(min(rows.count, math.prod(view.shape[1:])) for view in rows.data.views)
+    return (
+        rank <= _CHEAP_RANK
+        and rows.count * rank <= _CHEAP_SOLVE
+        and rows.count * rows.row_values <= _CHEAP_DATA
+    )
+
+
+def _has_unpaired_features(model: MultiviewModel) -> bool:
+    """Whether each view's features were fitted to it alone, so that only the heads saw pairs."""
+    return has_cca_heads(type(model)) and not any(own["paired"] for own in model.record.curves)
+
+
+def _count(models: Sequence[MultiviewModel], plan: Plan) -> tuple[int, Candidates]:
+    """How many components in a row pass, among the models' own and the next directions."""
     total = max(model.n_components for model in models) + _LOOK_AHEAD
     while True:
-        fits = [
-            Candidates.extending(model, train, min(total, most))
-            for model, (train, _) in zip(models, plan.folds, strict=True)
-        ]
-        p_values = run_tests(pool(fits, plan.folds), plan).p_values
+        extends = has_cca_heads(type(models[0]))
+        candidates = Candidates.of(models, plan, total if extends else None)
+        p_values = candidates.tests().p_values
         count = int(np.sum(p_values[0] < LEVEL) + np.sum(p_values[1:] < FURTHER_LEVEL))
-        if count < total:
-            return count, fits
+        if count < total or not extends:
+            return count, candidates
         total *= 3
 
 
-def _leap(fitter: Fitter, rows: Rows, serial: bool) -> MultiviewModel:
-    """One spline component usually straightens the channels well enough to show all the others,
-    so the search leaps to their number instead of refitting for each."""
-    plan, model = plan_folds(rows, serial), fitter(rows, 1)
+def _propose(fitter: Fitter, rows: Rows, serial: bool) -> MultiviewModel:
+    """A model of ``rows`` with as many components as these rows alone suggest."""
+    if has_cca_heads(fitter.kind) and fitter.kind is not SplineNMCA:
+        return fitter(rows, 1)
+    try:
+        plan = plan_folds(Design(rows, serial, rows.groups, rows.groups))
+        count, linear = _count([Fitter(CCA)(plan.folds[0][0], 1)], plan)
+    except InputError:
+        return fitter.spare()(rows, 1)
+    if fitter.kind is not SplineNMCA:
+        # Only its own components can be tested, and it may find more than straight lines do.
+        return fitter.spare()(rows, min(count + max(3, count // 2), linear.held.shape[2]))
+    model = fitter(rows, min(max(1, count), _MOST_FOR_CURVES))
     for _ in range(_MOST_REFITS):
-        if (count := count_shared([model], plan)[0]) <= model.n_components:
+        # Curves that were fitted to a few components usually show all the others.
+        if _has_unpaired_features(model) or model.n_components == _MOST_FOR_CURVES:
+            break
+        if (
+            count := min(_count([model], plan)[0], _MOST_FOR_CURVES)
+        ) == model.n_components or not count:
             break
         model = fitter(rows, count)
     return model
 
 
-def propose(fitter: Fitter, rows: Rows, serial: bool) -> MultiviewModel:
-    """A model of ``rows`` with as many components as these rows alone suggest."""
-    if rows.count < 3 * MIN_ROWS:
-        return fitter.spare()(rows, 1)
-    is_spline = fitter.kind is SplineNMCA
-    if is_spline and rows.row_values <= _NARROW:
-        pilot = rows.sample(_SEARCH_ROWS)
-        model = _leap(fitter, pilot, serial)
-        return model if pilot is rows else fitter(rows, model.n_components)
-    plan = plan_folds(rows, serial)
-    count, (linear,) = count_shared([Fitter(CCA)(plan.folds[0][0], 1)], plan)
-    if is_spline:
-        count = min(count, _MOST_BENDING)
-    elif not can_extend(fitter.kind):
-        # Only its own components can be tested, and it may find more than straight lines do.
-        count = min(count + max(3, count // 2), linear.count)
-    return fitter.spare()(rows, max(1, count))
+def _choose(fitter: Fitter, rows: Rows, design: Design, bar: Progress) -> Selection:
+    bar.title, cheap = "Choosing K", _is_cheap(design.rows)
+    plan = plan_folds(
+        design, cheap and fitter.kind.is_solved and not has_cca_heads(fitter.kind)
+    ).bounded()
+    models = [_propose(fitter, train, design.serial) for train, _ in plan.folds]
+    if cheap and design.splitter is None and _has_unpaired_features(models[0]):
+        plan = plan_folds(design, cross_validate=True)
+        models *= len(plan.folds)
+    count, candidates = _count(models, plan)
+    bar.title, bar.detail = "Fitting all rows", f"K = {count}"
+    return Selection(fitter(rows, max(1, count)), count, candidates)
+
+
+def _check(
+    fitter: Fitter, rows: Rows, design: Design, count: int | None, bar: Progress
+) -> Selection:
+    plan = plan_folds(design)
+    spared = rows.count - (train := plan.folds[0][0]).count
+    if (
+        rows.count > MANY_ROWS
+        and len(plan.folds) == 1
+        and spared <= min(_SPARE_SHARE * rows.count, _SPARE_ROWS)
+    ):
+        model = fitter(train, count)
+        return Selection(model, model.n_components, Candidates.of([model], plan, None), False)
+    untouched, model = fitter.spare(), fitter(rows, count)
+    count, unpaired = model.n_components, _has_unpaired_features(model)
+    is_quick = unpaired or (model.is_solved and not has_cca_heads(fitter.kind))
+    plan, bar.title = plan_folds(design, is_quick and _is_cheap(rows)).bounded(), "Testing"
+    try:
+        models = [model if unpaired else untouched.spare()(own, count) for own, _ in plan.folds]
+        candidates = Candidates.of(models, plan, count if unpaired else None)
+        if candidates.held.shape[2] < count:
+            raise InputError(f"They leave room for only {candidates.held.shape[2]} components")
+    except InputError as error:
+        notify(f"There are no held-out figures, as a fit to part of the rows failed. {error}")
+        return Selection(model, count, None)
+    return Selection(model, count, candidates)
+
+
+def select(
+    fitter: Fitter, rows: Rows, design: Design, n_components: int | Literal["auto"] | None
+) -> Selection:
+    """Fit the final model to ``rows``, and its stand-ins to the design's folds. Of very many rows,
+    the final model leaves some out itself, unless it has to wait for K."""
+    with Progress("Fitting the model") as bar:
+        if n_components == "auto":
+            return _choose(fitter, rows, design, bar)
+        return _check(fitter, rows, design, n_components, bar)

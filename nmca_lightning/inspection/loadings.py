@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.rows import Rows, in_float64
+from nmca_lightning.data.viewset import component_names
 from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.numerics.columns import column_correlations
 
@@ -32,9 +33,9 @@ def loadings(model: Predictor, rows: Rows) -> list[pd.DataFrame]:
 
     Channels are linearized first, where the model can do that. The index holds their names.
     """
-    views = [view.double() for view in bounded(rows).take().views]
+    views = in_float64(bounded(rows).take().views)
     shared = model.shared(views).cpu().numpy()
-    columns = [f"shared_{k + 1}" for k in range(shared.shape[1])]
+    columns = component_names(shared.shape[1])
     return [
         pd.DataFrame(column_correlations(view, shared), names, columns)
         for view, names in zip(linearized_arrays(model, views), rows.data.channels, strict=True)

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from lightning import Callback, LightningModule
 
 from nmca_lightning.callbacks import Figures, Scores, Settings
-from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.rows import Rows, Views
+from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.feed import Feed, as_batch
 from nmca_lightning.encoders.registry import per_view
 from nmca_lightning.errors import InputError
@@ -20,6 +22,8 @@ from nmca_lightning.networks.preparation import Preparation
 from nmca_lightning.networks.record import Record
 from nmca_lightning.numerics.processes import ALONE
 from nmca_lightning.progress import Progress
+from nmca_lightning.views.covariates import covariate_columns
+from nmca_lightning.views.pairing import check_row_counts
 
 ViewShapes = Sequence[int | Sequence[int | None] | None]
 Scaling = Literal["auto", "channel", "global"] | None
@@ -30,18 +34,34 @@ def _as_shape(given: Any) -> tuple[int | None, ...]:
     return tuple(None if size is None else int(size) for size in sizes)
 
 
-def _checked_count(n_components: Any, widths: dict[int, int]) -> int:
+def _checked_count(n_components: Any, widths: dict[int, int], n_views: int) -> int:
     """K, given the width of each view that bounds it."""
     narrowest = min(widths.values(), default=20)
     count = min(10, max(1, narrowest // 2)) if n_components is None else n_components
     if not hasattr(count, "__index__") or count < 1:
         raise InputError(f"n_components must be a positive whole number, not {n_components!r}")
-    if widths and count > narrowest:
+    # A component needs two views. Narrower ones then take part in only some.
+    ranked = sorted(widths, key=widths.__getitem__)
+    if len(ranked) > n_views - 2 and count > widths[view := ranked[n_views - 2]]:
+        which = "narrowest" if n_views == 2 else "second widest"
         raise InputError(
-            f"n_components is {count}, but the narrowest view, "
-            f"view{min(widths, key=widths.__getitem__)}, has only {narrowest} channels"
+            f"n_components is {count}, but the {which} view, view{view}, has only "
+            f"{widths[view]} channels"
         )
     return int(count)
+
+
+def with_covariates(views: Sequence[Any], covariates: Any, record: Record) -> Sequence[Any]:
+    """The views, with the codes of the rows' covariates. Rows are paired by position."""
+    if covariates is None:
+        return views
+    names = [covariate["name"] for covariate in record.covariates]
+    columns = {name: own.values for name, own in covariate_columns(covariates, names).items()}
+    n_rows = next(len(view) for view in views if view is not None)
+    check_row_counts([n_rows, *map(len, columns.values())], ["each view", *columns])
+    data = ViewSet([], [], [], np.arange(n_rows), covariates=columns)
+    record.check_covariates(data)
+    return Views(views, torch.as_tensor(data.context))
 
 
 class MultiviewModel(LightningModule):
@@ -76,7 +96,7 @@ class MultiviewModel(LightningModule):
             for own, shape in zip(self.scalings, self.view_shapes, strict=True)
         ]
         bounds = {n: width for n, width in enumerate(self.widths) if used[n] or self.is_solved}
-        self.n_components = _checked_count(n_components, bounds)
+        self.n_components = _checked_count(n_components, bounds, len(used))
         self.save_hyperparameters(ignore=["encoder", "optimizer", "lr_scheduler"], logger=False)
         self.hparams.update(view_shapes=self.view_shapes, n_components=self.n_components)
         preparation = Preparation.of_scalings(self.view_shapes, used)
@@ -89,17 +109,17 @@ class MultiviewModel(LightningModule):
     def record(self) -> Record:
         return self.predictor.record
 
-    def forward(self, views: Sequence[Any]) -> list[Any]:
-        """Each view's (rows, K) components; None for None."""
-        return self.predictor(views)
+    def forward(self, views: Sequence[Any], covariates: Any = None) -> list[Any]:
+        """Each view's (rows, K) components; None for None. A fit with ``covariates`` needs them."""
+        return self.predictor(with_covariates(views, covariates, self.record))
 
-    def shared(self, views: Sequence[Any]) -> torch.Tensor:
+    def shared(self, views: Sequence[Any], covariates: Any = None) -> torch.Tensor:
         """(rows, K) the best estimate from the views given."""
-        return self.predictor.shared(views)
+        return self.predict_views(views, covariates)[0]
 
-    def predict_views(self, views: Sequence[Any]) -> torch.Tensor:
+    def predict_views(self, views: Sequence[Any], covariates: Any = None) -> torch.Tensor:
         """(1 + views, rows, K) the shared estimate, then each view's own."""
-        return self.predictor.predict_views(views)
+        return self.predictor.predict_views(with_covariates(views, covariates, self.record))
 
     def linearize(self, views: Sequence[Any]) -> list[Any]:
         """Each view with its distortion removed."""
@@ -113,10 +133,11 @@ class MultiviewModel(LightningModule):
     def begin(self, rows: Rows | None, progress: Progress) -> None:
         """Check the training rows, fit the preparation and ``start``, all on the CPU."""
         rows = check_training_rows(self.predictor, rows)
+        self.predictor.describe_data(rows)
         if self.is_solved or not self.record.fitted:
             self.predictor.preparation.fit(rows)
             self.start(rows, progress)
-        self.predictor.mark_fitted(rows.data)
+        self.record.fitted = True
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer

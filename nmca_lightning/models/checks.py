@@ -55,7 +55,7 @@ def check_source(predictor: Predictor, record: Record, feed: Feed) -> None:
         return
     if feed.direct:
         check_shapes(predictor.shapes, source.data.views, source.data.names)
-    record.check_views(source.data.names, source.data.channels)
+    record.check_views(source.data)
     if stage == "predict":
         return
     if record.data != source.rows("all").fingerprint():

@@ -9,7 +9,7 @@ from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions, pilot_rows
+from nmca_lightning.solvers.linear import Directions, fit_linear, pilot_rows
 
 
 class ClosedFormModel(MultiviewModel):
@@ -39,7 +39,20 @@ class ClosedFormModel(MultiviewModel):
         raise NotImplementedError
 
     def start(self, rows: Rows, progress: Progress) -> None:
+        predictor = self.predictor
+        learns_features = bool(predictor.preparation.curves) or not predictor.linearizes
+        if not learns_features:
+            predictor.fit_adjustment(rows)
         directions, held_out = self.solve(rows, progress)
+        if learns_features and (
+            self.record.adjusts or len(directions.offsets[0]) < self.n_components
+        ):
+            # Covariates are removed on the linearized scale, which is known only now.
+            predictor.fit_adjustment(rows)
+            fit = fit_linear(
+                predictor.features, rows, self.n_components, getattr(self, "ridges", None)
+            )
+            directions, held_out = fit.directions, fit.held_out
         self.predictor.set_heads(directions)
         sample = pilot_rows(rows)
         self.predictor.calibrate(sample.collect(self.predictor.aligned, dim=1), sample, held_out)

@@ -4,18 +4,39 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.encoders.registry import describe
+from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
 from nmca_lightning.models.checkpoints import RECORD, plain
 from nmca_lightning.models.encoding import seeded
 from nmca_lightning.models.layout import Choice, Layout
 from nmca_lightning.models.warm_start import WarmStart, curves_start
-from nmca_lightning.networks.preparation import Preparation
+from nmca_lightning.networks.predictor import Predictor
+from nmca_lightning.networks.preparation import Preparation, Unscaled
 from nmca_lightning.networks.record import Record
 from nmca_lightning.networks.towers import Tower, start_towers
+from nmca_lightning.numerics.moments import blank_missing
 from nmca_lightning.progress import Progress
+from nmca_lightning.solvers.linear import fit_linear
+
+
+def adjusted_start(predictor: Predictor, rows: Rows, start: WarmStart) -> WarmStart:
+    """Have the towers read channels without the covariates, and start from ridge CCA of those."""
+    if any(isinstance(step, Unscaled) for step in predictor.preparation):
+        raise InputError("Covariates cannot be removed from a view whose scaling is None")
+
+    def prepared(views: list[Tensor]) -> list[Tensor]:
+        return [
+            blank_missing(predictor.prepared(n, views).flatten(1), v) for n, v in enumerate(views)
+        ]
+
+    predictor.input_adjustment.fit(prepared, rows, predictor.record)
+    if start.directions is None:
+        return WarmStart(mixes=start.mixes)
+    return WarmStart(fit_linear(prepared, rows, predictor.n_components).directions, start.mixes)
 
 
 class NetworkModel(MultiviewModel):
@@ -70,6 +91,9 @@ class NetworkModel(MultiviewModel):
 
     def start(self, rows: Rows, progress: Progress) -> None:
         self.warm_start = self.solve_start(rows, progress)
+        is_warm = self.warm_start.directions is not None
+        if self.record.adjusts or (is_warm and self.n_components > min(self.widths)):
+            self.warm_start = adjusted_start(self.predictor, rows, self.warm_start)
         if not self.record.encoder:
             self._build("mlp" if self.warm_start.mixes else "channelwise")
         if self.warm_start.directions is not None:

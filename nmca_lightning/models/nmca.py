@@ -1,5 +1,6 @@
 """Nonlinear Multiview Component Analysis (Lyu and Fu, 2020)."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,13 @@ from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.checkpoints import KEY
 from nmca_lightning.models.encoding import Encoded
 from nmca_lightning.models.gradient import GradientModel
-from nmca_lightning.models.target import FEWEST_ROWS, NetworkTarget, TableTarget, snapshot
+from nmca_lightning.models.target import (
+    FEWEST_ROWS,
+    NetworkTarget,
+    TableTarget,
+    embeddings_of,
+    snapshot,
+)
 from nmca_lightning.models.warm_start import WarmStart, fit_kernel, spline_start
 from nmca_lightning.networks.preparation import Standardizer
 from nmca_lightning.networks.towers import Tower
@@ -107,7 +114,7 @@ class NMCA(GradientModel):
         kernel = self.warm_start.kernel if self.warm_start and not step else None
         if feed.direct:
             seen = feed.trainer.train_dataloader.upcoming(n_steps, FEWEST_ROWS)
-            embed = self.predictor.embeddings if kernel is None else kernel.aligned
+            embed = partial(embeddings_of, self.predictor) if kernel is None else kernel.aligned
             table = TableTarget.solve(embed, train, seen, zero_mean, self.processes, step)
             self.target = table.to(self.towers[0].project.weight)
         else:

@@ -54,7 +54,7 @@ class Average:
 
 def _embed(predictor: Predictor, rows: Rows, processes: Processes) -> Tensor:
     """(views, rows, K) B f of all ``rows``, on every process's CPU."""
-    own = rows.share(processes).collect(lambda views: predictor.embeddings(views).transpose(0, 1))
+    own = rows.share(processes).collect(lambda views: torch.stack(predictor.features(views), dim=1))
     return processes.gather_rows(own).transpose(0, 1)
 
 
@@ -95,6 +95,8 @@ class Best:
         """
         predictor, processes = model.predictor, model.processes
         train, val = model.feed.rows("train").sample(_MOST_ROWS), model.feed.rows("val")
+        # A tower can find covariates again in the spread of its adjusted input.
+        predictor.fit_adjustment(train)
         embeddings = _embed(predictor, train, processes)
         others = embeddings if val is None else _embed(predictor, val.sample(_MOST_ROWS), processes)
 

@@ -17,7 +17,9 @@ def fit_curves(
     predictor: Predictor, rows: Rows, progress: Progress, smooth: bool = True
 ) -> SplineFit:
     """Run the spline solver, and make its curves the predictor's preparation."""
-    fit = fit_spline(rows, predictor.n_components, progress.update, smooth)
+    # Curves are learned from components that every view can hold.
+    count = min(predictor.n_components, *(view.shape[1] for view in rows.data.views))
+    fit = fit_spline(rows, count, progress.update, smooth)
     for step, linearizer in zip(predictor.preparation.curves, fit.linearizers, strict=True):
         step.adopt(linearizer)
     predictor.record.curves = fit.curves

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nmca_lightning.data.rows import Batch, Rows
 from nmca_lightning.networks.predictor import Predictor
+from nmca_lightning.numerics.moments import blank_missing
 from nmca_lightning.numerics.processes import Processes
 from nmca_lightning.solvers.linear import Directions
 from nmca_lightning.solvers.procrustes import procrustes_map, solve_procrustes
@@ -17,6 +18,18 @@ from nmca_lightning.solvers.procrustes import procrustes_map, solve_procrustes
 # U is solved over no fewer rows than this, if there are as many.
 FEWEST_ROWS = 1000
 Embed = Callable[[list[Tensor]], Tensor]
+
+
+def embeddings_of(predictor: Predictor, views: list[Tensor]) -> Tensor:
+    """(views, rows, K) B f, as a training step has it."""
+    return torch.stack(
+        [
+            blank_missing(
+                tower.features(predictor.prepared(index, views)).double(), view.to(predictor.device)
+            )
+            for index, (tower, view) in enumerate(zip(predictor.networks, views, strict=True))
+        ]
+    )
 
 
 def snapshot(predictor: Predictor) -> Predictor:

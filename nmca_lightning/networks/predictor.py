@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.viewset import ViewSet, default_names
+from nmca_lightning.data.rows import Rows, Views
+from nmca_lightning.data.viewset import default_names
 from nmca_lightning.errors import InputError
+from nmca_lightning.networks.adjustment import Adjustment, describe_covariates
 from nmca_lightning.networks.fitted import Affine, ViewNetwork
 from nmca_lightning.networks.fusion import Fusion
 from nmca_lightning.networks.preparation import Preparation
@@ -17,6 +18,7 @@ from nmca_lightning.networks.record import Record, Shapes, check_shapes
 from nmca_lightning.numerics.linalg import component_correlations
 from nmca_lightning.numerics.moments import blank_missing
 from nmca_lightning.solvers.linear import Directions
+from nmca_lightning.solvers.reliability import view_variances
 
 # Rows on which signs and reliabilities are settled.
 CALIBRATION_ROWS = 2000
@@ -35,6 +37,8 @@ class Predictor(nn.Module):
         self.record = Record(default_names(len(shapes)), [None] * len(shapes))
         self.preparation = preparation
         self.networks: Any = nn.ModuleList(ViewNetwork() for _ in shapes)
+        # Covariates are removed from the features and, before a tower, from its input too.
+        self.input_adjustment, self.adjustment = Adjustment(), Adjustment()
         self.heads: Any = nn.ModuleList(Affine(n_components, n_components) for _ in shapes)
         self.fusion = Fusion(len(shapes), n_components)
         self.unmixing = Affine(n_components, n_components)
@@ -44,6 +48,9 @@ class Predictor(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.record = Record.from_tensor(state)
+        n_views = len(self.shapes) * self.record.adjusts
+        self.adjustment.resize(n_views)
+        self.input_adjustment.resize(n_views * (next(self.parameters(), None) is not None))
 
     @property
     def device(self) -> torch.device:
@@ -64,6 +71,12 @@ class Predictor(nn.Module):
         tensors, dtype = self._tensors(views)
         components = self.aligned(tensors)
         shared = self.fusion(components, tensors, self.preparation)
+        if self.record.view_weights is not None:
+            weights = components.new_tensor(self.record.view_weights)[:, None]
+            known = weights * ~components.isnan()
+            # Views that do not share a component say nothing about it, so its best guess is 0.
+            own = (known * components.nan_to_num()).sum(dim=0) / known.sum(dim=0).clamp_min(1e-300)
+            shared = torch.where(weights.any(dim=0) & ~shared.isnan(), own, shared)
         return self._outputs(torch.cat([shared[None], components]), dtype)
 
     @property
@@ -89,39 +102,46 @@ class Predictor(nn.Module):
         if weight is None and not self.record.fitted:
             raise InputError("This model has not been fitted yet")
         check_shapes(self.shapes, views, self.record.names)
-        tensors = [None if v is None else torch.as_tensor(v, device=self.device) for v in views]
-        if not (given := [view for view in tensors if view is not None]):
+        given = (None if v is None else torch.as_tensor(v, device=self.device) for v in views)
+        tensors = Views(given, getattr(views, "context", None))
+        if not (present := [view for view in tensors if view is not None]):
             raise InputError("Give at least one view that is not None")
-        if any(view.shape[0] != given[0].shape[0] for view in given):
-            raise InputError(f"Views must have the same number of rows: {[len(v) for v in given]}")
+        if any(view.shape[0] != present[0].shape[0] for view in present):
+            raise InputError(
+                f"Views must have the same number of rows: {[len(v) for v in present]}"
+            )
         own = torch.float32 if weight is None else weight.dtype
-        return tensors, torch.float64 if given[0].dtype == torch.float64 else own
+        return tensors, torch.float64 if present[0].dtype == torch.float64 else own
 
     def _outputs(self, components: Tensor, dtype: torch.dtype) -> Tensor:
         return self.unmixing(components)[..., : self.record.n_found].to(dtype)
 
+    def prepared(self, index: int, views: Sequence[Any]) -> Tensor:
+        """What view ``index``'s network reads."""
+        prepared = self.preparation[index](views[index].to(self.device))
+        return self.input_adjustment(index, prepared, views, self.record.covariates)
+
+    def _features(self, index: int, views: Sequence[Any]) -> Tensor:
+        features = self.networks[index].features(self.prepared(index, views)).double()
+        return self.adjustment(index, features, views, self.record.covariates)
+
     def features(self, views: Sequence[Tensor]) -> list[Tensor]:
         """What each view's head reads: (rows, features) in float64, NaN in rows that lack it."""
-        views = [view.to(self.device) for view in views]
         return [
-            blank_missing(network.features(prepared).double(), view)
-            for network, prepared, view in zip(
-                self.networks, self.preparation(views), views, strict=True
-            )
+            blank_missing(self._features(n, views), v.to(self.device)) for n, v in enumerate(views)
         ]
-
-    def embeddings(self, views: Sequence[Tensor]) -> Tensor:
-        """(views, rows, K) the features of towers, which are their B f."""
-        return torch.stack(self.features(views))
 
     def aligned(self, views: Sequence[Any]) -> Tensor:
         """(views, rows, K) in float64, before any unmixing; NaN for a view that is None."""
         found = {}
         for index, view in enumerate(views):
             if view is not None:
-                view = view.to(self.device)
-                prepared, head = self.preparation[index](view), self.heads[index]
-                found[index] = blank_missing(self.networks[index].components(prepared, head), view)
+                head = self.heads[index]
+                if len(self.adjustment):
+                    own = head(self._features(index, views))
+                else:
+                    own = self.networks[index].components(self.prepared(index, views), head)
+                found[index] = blank_missing(own, view.to(self.device))
         blank = torch.full_like(next(iter(found.values())), torch.nan)
         return torch.stack([found.get(index, blank) for index in range(len(views))])
 
@@ -131,8 +151,18 @@ class Predictor(nn.Module):
         ):
             head.set(weights=weights, offsets=offsets)
 
+    def fit_adjustment(self, rows: Rows) -> None:
+        """Learn what covariates and groups explain of the features."""
+        self.adjustment.fit(self.features, rows, self.record)
+        self.adjustment.to(self.device)
+
     def calibrate(
-        self, components: Tensor, rows: Rows, held_out: Tensor | None, fuse: bool = True
+        self,
+        components: Tensor,
+        rows: Rows,
+        held_out: Tensor | None,
+        fuse: bool = True,
+        members: Tensor | None = None,
     ) -> None:
         """Order the heads, fix their signs, and learn how far to trust each view.
 
@@ -140,8 +170,13 @@ class Predictor(nn.Module):
             components: (views, rows, K) what the heads now make of these training ``rows``.
             held_out: (K,) the components' correlations on other rows, if there are any.
             fuse: False leaves the fusion as it is, which saves most of the time.
+            members: (views, K) which views share each component, if not all do. The components
+                then keep their order.
         """
         correlations, order = component_correlations(components).sort(descending=True, stable=True)
+        if members is not None:
+            correlations, order = correlations[order.argsort()], torch.arange(len(order))
+        self.record.view_weights = None if members is None else member_weights(components, members)
         positions = np.arange(rows.count)[:: -(-rows.count // CALIBRATION_ROWS)]
         views = [view.to(self.device) for view in rows.take(positions).views]
         components = components[:, positions][..., order].to(self.device)
@@ -160,14 +195,24 @@ class Predictor(nn.Module):
         ]
         self.fusion.fit(components * signs, views, self.preparation, maps)
 
-    def check_data(self, data: ViewSet) -> None:
-        """Refuse views whose shapes, channels or order are not those of the fit."""
-        check_shapes(self.shapes, data.views, data.names)
-        self.record.check_views(data.names, data.channels)
-
-    def mark_fitted(self, data: ViewSet) -> None:
-        """Note the views' names, and forget what was found about any earlier fit."""
-        record = self.record
-        record.names, record.channels, record.fitted = data.names, data.channels, True
+    def describe_data(self, rows: Rows) -> None:
+        """Note the names and covariates of the training rows, and forget any earlier findings."""
+        record, data = self.record, rows.data
+        if record.fitted and len(self.input_adjustment):
+            record.check_covariates(data)
+        else:
+            record.covariates = describe_covariates(rows)
+            record.centres_groups = data.centres_groups
+            self.adjustment.resize(0)
+        record.names, record.channels = data.names, data.channels
         record.n_found = record.groups = None
         self.unmixing.set(**Affine(self.n_components, self.n_components).tensors)
+
+
+def member_weights(components: Tensor, members: Tensor) -> list[list[float]]:
+    """(views, K) the precision of each view that shares a component with only some others."""
+    weights = torch.zeros(members.shape, dtype=torch.float64)
+    for k, own in enumerate(members.T):
+        if own.any() and not own.all():
+            weights[own, k] = 1 / view_variances(components[own, :, k, None])[:, 0]
+    return weights.tolist()

@@ -8,11 +8,14 @@ from itertools import permutations
 from statistics import fmean
 from typing import Any, Self
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from nmca_lightning.data.viewset import ViewSet, value_codes
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import some
+from nmca_lightning.notices import notify, some
 
 Shapes = Sequence[tuple[int | None, ...]]
 
@@ -30,6 +33,10 @@ class Record:
             if none were held out.
         in_sample: Each component's correlation on the training rows. Empty before a fit.
         curves: For each view, which kind of curve was chosen and why.
+        covariates: The name, knots and levels of each covariate that the model removes.
+        centres_groups: Whether it also removes each group's offset.
+        view_weights: (views, K) each view's weight in ``shared``, if some components belong to only
+            a few views. A column of zeros leaves that component to the fusion.
         encoder: What ``encoder="auto"`` stands for on tables.
         n_found: How many components the outputs have, if the evidence kept fewer than were fitted.
         groups: Independent groups of components, once ISA has unmixed them.
@@ -44,6 +51,9 @@ class Record:
     held_out: list[float] = field(default_factory=list)
     in_sample: list[float] = field(default_factory=list)
     curves: list[dict[str, Any]] = field(default_factory=list)
+    covariates: list[dict[str, Any]] = field(default_factory=list)
+    centres_groups: bool = False
+    view_weights: list[list[float]] | None = None
     encoder: str = ""
     n_found: int | None = None
     groups: list[list[int]] | None = None
@@ -61,8 +71,32 @@ class Record:
         """The mean correlation on held-out rows or, without any, on the training rows."""
         return fmean(self.held_out or self.in_sample)
 
-    def check_views(self, names: Sequence[str], channels: Sequence[list[str] | None]) -> None:
+    @property
+    def adjusts(self) -> bool:
+        return bool(self.covariates) or self.centres_groups
+
+    def check_covariates(self, data: ViewSet) -> None:
+        known = [covariate["name"] for covariate in self.covariates]
+        if known != sorted(data.covariates):
+            raise InputError(
+                f"The model was fitted with the covariates {some(known) or 'none'}, but is given "
+                f"{some(sorted(data.covariates)) or 'none'}"
+            )
+        for covariate in (own for own in self.covariates if not own["knots"]):
+            values = data.covariates[covariate["name"]]
+            codes = value_codes(values)
+            if len(
+                new := pd.unique(values[~np.isin(codes, covariate["levels"]) & ~np.isnan(codes)])
+            ):
+                notify(
+                    f"The fit never saw {some(new)} as {covariate['name']!r}; it removes the mean"
+                )
+
+    def check_views(self, data: ViewSet) -> None:
+        """Refuse views whose order, channels or covariates are not those of the fit."""
+        names, channels = data.names, data.channels
         self.check_order(names)
+        self.check_covariates(data)
         for name, known, given in zip(names, self.channels, channels, strict=True):
             if known is None or given is None or known == given:
                 continue

@@ -28,9 +28,9 @@ def _standard(values: np.ndarray) -> np.ndarray:
     return (values - values.mean()) / (deviation or 1)
 
 
-def _most_bent(raw: np.ndarray, bent: np.ndarray) -> np.ndarray:
+def _least_linear(raw: np.ndarray, linear: np.ndarray) -> np.ndarray:
     """Rising numbers of the channels to draw; more would only darken the picture."""
-    before, after = (Scale(values)(values) for values in (raw, bent))
+    before, after = (Scale(values)(values) for values in (raw, linear))
     straightness = np.abs(known_mean(before * after))
     straightness[straightness == 0] = np.inf  # Constant channels have no curve.
     return np.sort(np.argsort(straightness, kind="stable")[:_MAX_CURVES])
@@ -44,14 +44,14 @@ def plot_curves(
 ) -> Figure:
     """Each channel's learned curve, one panel a view, from (rows, channels) views before and after.
 
-    Beyond twelve channels up to five of the most bent are named, and the next 145 are grey.
+    Beyond twelve channels up to five of the least linear are named, and the next 145 are grey.
     """
     figure, axes = panels(len(views), size=(4.2, 3.4) if len(views) < 4 else (3.5, 2.6))
     key: list[str] = []
-    for index, (axis, raw, bent) in enumerate(zip(axes, views, linearized, strict=True)):
+    for index, (axis, raw, linear) in enumerate(zip(axes, views, linearized, strict=True)):
         curves = {}
-        for channel in _most_bent(raw, bent):
-            x, y = raw[:, channel], bent[:, channel]
+        for channel in _least_linear(raw, linear):
+            x, y = raw[:, channel], linear[:, channel]
             known = np.flatnonzero(~np.isnan(x))
             if len(known) and np.ptp(x[known]):
                 order = known[np.argsort(x[known])]
@@ -61,13 +61,13 @@ def plot_curves(
                 curves[channel] = np.c_[_standard(x[order]), _standard(y[order])][stops.astype(int)]
         named = list(curves)
         if len(named) > _LEGEND_LIMIT:
-            bends = {c: np.abs(np.diff(np.abs(curve))).mean() for c, curve in curves.items()}
-            named = sorted((c for c in named if bends[c] > 1e-3), key=lambda c: -bends[c])[:5]
+            departures = {c: np.abs(np.diff(np.abs(curve))).mean() for c, curve in curves.items()}
+            named = sorted(
+                (c for c in named if departures[c] > 1e-3), key=lambda c: -departures[c]
+            )[:5]
             rest = [curve for c, curve in curves.items() if c not in named]
             axis.add_collection(LineCollection(rest, colors="0.75", lw=0.6))
             axis.autoscale_view()
-            if not named:
-                axis.text(0.05, 0.9, "no channel was bent", transform=axis.transAxes)
         labels = channels[index] if channels else None
         for channel in named:
             axis.plot(

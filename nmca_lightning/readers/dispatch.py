@@ -19,6 +19,7 @@ from nmca_lightning.readers.sheets import read_parquet, read_workbook
 from nmca_lightning.readers.source import Options, Source, reading
 from nmca_lightning.readers.text import read_text
 from nmca_lightning.views.cells import to_number
+from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.gather import PairedViews, gather
 from nmca_lightning.views.shared_ids import find_shared_ids
 
@@ -61,6 +62,7 @@ def read_views(
     *,
     labels: Any = None,
     groups: Any = None,
+    covariates: Any = None,
     missing: float | str | Sequence[float | str] | None = None,
     id_column: str | Sequence[str] | None = None,
     by_position: bool = False,
@@ -78,6 +80,7 @@ def read_views(
             hold all the views.
         labels: Classes, as a path of the same form or a (rows,) array.
         groups: The trial or subject of each row, likewise. No group is split.
+        covariates: What every model is to remove: ``file:columns``, a data frame or an array.
         missing: Numbers or text that mark a gap, besides empty cells and the usual spellings.
             ``[]`` says that no number does, even if it looks like a code.
         id_column: The columns or variable that identify rows; found unaided by default.
@@ -98,14 +101,14 @@ def read_views(
         raise InputError(f"decimal must be '.' or ',', not {decimal!r}")
     sources = [Source.parse(path) for path in _as_list(paths)]
     if sources and all(map(is_recording, sources)):
-        if labels is not None or groups is not None:
+        if labels is not None or groups is not None or covariates is not None:
             raise InputError(f"{sources[0].path} is a recording, with its own labels and groups")
         return PairedViews(read_recordings(_as_list(paths)).data)
     marks = {str(mark).strip(): to_number(str(mark).strip(), ".") for mark in _as_list(missing)}
     codes = [number for number in marks.values() if number is not None]
     text = tuple(mark for mark, number in marks.items() if number is None)
     id_columns = tuple(map(str, _as_list(id_column)))
-    per_row = {"labels": labels, "groups": groups}
+    per_row = {"labels": labels, "groups": groups, "covariates": covariates}
     named = {name: Source.parse(v) for name, v in per_row.items() if isinstance(v, str | Path)}
     sheets = tuple(s.part.partition("!")[0].casefold() for s in [*sources, *named.values()])
     options = Options(id_columns, text, header, decimal, encoding, stream_above_mb, sheets)
@@ -122,6 +125,9 @@ def read_views(
             by_position,
         )
         # Labels and groups go first, so that no view takes them for channels.
+        if table := named.pop("covariates", None):
+            covariates = files[table.path].covariates(table)
+        del per_row["covariates"]
         per_row |= {name: files[source.path].vector(source, name) for name, source in named.items()}
         found = []
         for source in sources:
@@ -136,7 +142,9 @@ def read_views(
         hints = [len(values) for values in per_row.values() if values is not None]
         views, caveats = orient(found, samples_in, hints)
         is_said = missing is not None and not marks
-        data = gather(views, per_row, min_views, codes or ([] if is_said else None), by_position)
+        columns = None if covariates is None else covariate_columns(covariates)
+        said = codes or ([] if is_said else None)
+        data = gather(views, per_row, min_views, said, by_position, covariates=columns)
     if data.objection:
         notify(data.objection)
     return PairedViews(replace(data, caveats=(*caveats, *data.caveats)))

@@ -67,6 +67,13 @@ class TableFile:
         self.taken[table].add(column)
         return table.column(name, column)
 
+    def covariates(self, source: Source) -> dict[str, View]:
+        sheets, part = self._sheets(source)
+        table = self.tables[_only(sheets, sheets, source, "sheets of data")]
+        columns = self._columns(table, part) if part else table.other_columns()
+        self.taken[table].update(columns)
+        return {table.title(column): table.covariate(column) for column in columns}
+
     def views(self, source: Source, several: bool) -> list[Found]:
         sheets, part = self._sheets(source)
         if part or not several:
@@ -157,6 +164,13 @@ class ArrayFile:
         self.taken.add(chosen)
         values = self._flat(chosen)
         return View(values, name, self._origin(chosen), keys=self._keys_for(chosen, len(values)))
+
+    def covariates(self, source: Source) -> dict[str, View]:
+        if not source.part:
+            raise InputError(f"Name the covariates' vectors, as in {source.path}:age,site")
+        return {
+            name: self.vector(replace(source, part=name), name) for name in self._named(source.part)
+        }
 
     def _default_views(self, source: Source, several: bool) -> list[str]:
         """The members of the only cell array of views, or else every matrix."""

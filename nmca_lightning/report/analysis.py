@@ -16,12 +16,13 @@ from nmca_lightning.datamodules import MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.estimator import SharedComponents
 from nmca_lightning.evidence import theory_conditions
+from nmca_lightning.inspection.association import variance_explained_by
 from nmca_lightning.numerics.columns import column_correlations
 from nmca_lightning.plots.layout import channel_label
 from nmca_lightning.report.verdict import verdict
 from nmca_lightning.views import pair_views
 
-_TOP_CHANNELS = 3
+_TOP_CHANNELS, _EXPLAINED_ROWS = 3, 20_000
 _LIBRARIES = ("torch", "lightning", "numpy", "scipy", "scikit-learn")
 
 
@@ -81,6 +82,18 @@ class Analysis:
             for name, top in zip(self.data.names, tops, strict=True)
         }
 
+    def _explained(self) -> dict[str, np.ndarray]:
+        """The share of each component that each label, group and covariate explains."""
+        data, rows = self.data, self.rows.sample(_EXPLAINED_ROWS)
+        given = {"labels": data.labels, "groups": data.groups, **data.covariates}
+        return {
+            name: variance_explained_by(
+                values[rows.index], self.components[rows.index], name == "groups"
+            )
+            for name, values in given.items()
+            if values is not None and self.fit.n_components_
+        }
+
     def _monitors(self) -> dict[str, np.ndarray]:
         channels = {} if self.recordings is None else self.recordings.monitors
         return {
@@ -115,6 +128,13 @@ class Analysis:
                 "isa": isa,
                 "strongest_channels": [self._strongest(k) for k in range(count)],
                 "eog_ecg": self._monitors(),
+                "shared_by": None
+                if fit.shared_by_ is None
+                else [[*fit.shared_by_.index[own]] for own in fit.shared_by_.to_numpy().T],
+                "covariates": sorted(self.data.covariates),
+                "centres_groups": fit.model_.record.centres_groups,
+                "explained_by": self._explained(),
+                "curves": fit.curves_,
                 "caveats": self.data.caveats,
                 "notes": self.notes,
                 "settings": self.settings,

@@ -9,7 +9,7 @@ from nmca_lightning.evidence import LEVEL
 # Beyond these a component shares a quarter of its variance with an EOG or ECG channel, or
 # a fifth of it does not come back in a refit.
 _FOLLOWS, _STABLE = 0.5, 0.9
-_LISTED = 6
+_LISTED, _LARGE_SHARE = 6, 0.25
 
 
 def correlation_text(value: float | None) -> str:
@@ -50,6 +50,8 @@ def _headline(summary: dict[str, Any]) -> str:
         return f"Could not test what {views} share, as no rows could be held out."
     if not passed:
         return f"Found nothing that {views} share beyond chance."
+    partly = any(0 < len(own) < len(names) for own in summary["shared_by"] or [])
+    views = f"two or more of {views}" if partly else views
     found = f"Found {passed} component{'s' * (passed > 1)} that {views} share"
     return f"{found}." if passed == count else f"{found}, of the {count} that were fitted."
 
@@ -80,6 +82,40 @@ def _evidence(summary: dict[str, Any]) -> Iterator[str]:
         yield f"A refit on other rows does not closely reproduce {_named(shaky, noun)}."
 
 
+def _design(summary: dict[str, Any]) -> Iterator[str]:
+    shared_by = [tuple(own) for own in summary["shared_by"] or []]
+    if any(0 < len(own) < len(summary["views"]) for own in shared_by):
+        for views in filter(None, dict.fromkeys(shared_by)):
+            places = [k for k, own in enumerate(shared_by) if own == views]
+            yield f"Shared by {_joined(views)}: {_named(places)}."
+    removed = [*summary["covariates"], *["each group's offset"] * summary["centres_groups"]]
+    if removed:
+        yield f"Removed from every view first: {_joined(removed)}."
+    for name, shares in summary["explained_by"].items():
+        if large := [k for k, share in enumerate(shares) if share and share >= _LARGE_SHARE]:
+            low, high = (f"{pick(shares[k] for k in large):.0%}" for pick in (min, max))
+            amount = low if low == high else f"{low} to {high}"
+            subject = f"The {name} explain" if name in ("labels", "groups") else f"{name} explains"
+            yield f"{subject} {amount} of {_named(large)}."
+
+
+def _curves(summary: dict[str, Any]) -> Iterator[str]:
+    curves = dict(zip(summary["views"], summary["curves"], strict=False))
+    if not curves:
+        return
+    kinds = {
+        own["kind"]: [n for n in curves if curves[n]["kind"] == own["kind"]]
+        for own in curves.values()
+    }
+    each = (f"{kind} for {_joined(views)}" for kind, views in kinds.items())
+    yield f"Curves chosen: {'; '.join(each)}."
+    for kind, reason in dict.fromkeys(
+        pair for own in curves.values() for pair in own["not_tried"].items()
+    ):
+        views = [name for name, own in curves.items() if own["not_tried"].get(kind) == reason]
+        yield f"Not tried for {_joined(views)}: {kind}, as {reason}."
+
+
 def _meaning(summary: dict[str, Any]) -> Iterator[str]:
     if isa := summary["isa"]:
         groups = [f"{{{', '.join(str(k + 1) for k in group)}}}" for group in isa["groups"]]
@@ -104,4 +140,11 @@ def _meaning(summary: dict[str, Any]) -> Iterator[str]:
 
 def verdict(summary: dict[str, Any]) -> list[str]:
     """The finding, then what supports it and what limits it, one point each."""
-    return [_headline(summary), *summary["caveats"], *_evidence(summary), *_meaning(summary)]
+    return [
+        _headline(summary),
+        *summary["caveats"],
+        *_evidence(summary),
+        *_design(summary),
+        *_curves(summary),
+        *_meaning(summary),
+    ]

@@ -58,7 +58,7 @@ def _score_synthetic(model: MultiviewModel, data: Synthetic) -> Result:
         estimate = estimate - estimate.mean(dim=0)
         if part == "train" and isinstance(model, NMCA) and not model.hparams["keep_best"]:
             # The paper scores U, which belongs to the last weights.
-            summed = model.predictor.embeddings(batch.views).sum(dim=0)
+            summed = torch.stack(model.predictor.features(batch.views)).sum(dim=0)
             estimate = solve_procrustes(summed, model.hparams["zero_mean"])
         result[name] = _dist(estimate, batch.sources)
     if model.predictor.linearizes:

@@ -1,7 +1,7 @@
 """Paired views, and the checks that all data passes on its way in."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -15,6 +15,7 @@ from nmca_lightning.data.streams import Stream, check_size, edit
 from nmca_lightning.data.viewset import ViewSet, default_names
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
+from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.frames import Names, as_frame, spread_lists, widen
 from nmca_lightning.views.missing import likely_code, rows_present
 from nmca_lightning.views.names import names_subjects
@@ -27,6 +28,7 @@ from nmca_lightning.views.view import UNNAMED, View
 
 # With fewer groups than this, none can be spared to validate and to test.
 _MIN_GROUPS = 5
+_COVARIATE = "covariate "
 _OPTION = re.compile("by_position|id_column|samples_in|(?<=set )missing")
 
 
@@ -200,6 +202,7 @@ def gather(
     by_position: bool = False,
     names: Sequence[str] | None = None,
     to_fit: bool = True,
+    covariates: Mapping[str, View] | None = None,
 ) -> ViewSet:
     """Join the views, and keep the rows that at least ``min_views`` of them hold.
 
@@ -214,6 +217,7 @@ def gather(
         if codes := [*view.codes, *(() if missing is None else missing)]:
             views[number] = replace(view, values=edit(view.values, np.arange(len(view)), codes))
     annotations = {name: _per_row(v, name) for name, v in per_row.items() if v is not None}
+    annotations |= {f"{_COVARIATE}{name}": own for name, own in (covariates or {}).items()}
     row_ids, places = match_rows(views, list(annotations.values()), by_position)
     n_views = np.zeros(len(row_ids), int)
     for number, view in enumerate(views):
@@ -241,6 +245,13 @@ def gather(
         arrays = [edit(array, rows) for array, rows in zip(arrays, places, strict=False)]
         rest = zip(columns.items(), places[len(views) :], strict=True)
         columns = {name: _pick(values, rows) for (name, values), rows in rest}
+    adjusted = {}
+    for name, own in (covariates or {}).items():
+        column = columns.pop(f"{_COVARIATE}{name}")
+        if own.values.dtype.kind in "biuf":
+            column = column.astype(float)
+            column[np.isin(column, () if missing is None else missing)] = np.nan
+        adjusted[name] = column
     caveats: list[str] = []
     if to_fit:
         arrays, caveats = blank_repeats(
@@ -256,11 +267,16 @@ def gather(
         channels=[view.channels for view in views],
         row_ids=row_ids[kept],
         paired=None if len(paired) == len(kept) else paired,
+        covariates=adjusted,
         joined=places is not None,
         caveats=tuple(caveats),
         objection=None if is_trusted else next(filter(None, map(likely_code, views)), None),
         **columns,
     )
+
+
+def _carried(data: ViewSet) -> dict[str, View]:
+    return {name: View(values, name, name) for name, values in data.covariates.items()}
 
 
 def pair_views(
@@ -274,6 +290,7 @@ def pair_views(
     min_views: int = 2,
     id_column: str | Sequence[str] = (),
     samples_in: str | Sequence[str] = "auto",
+    covariates: Any = None,
 ) -> ViewSet:
     """Check two or more views, and anything given per row, against each other.
 
@@ -287,6 +304,7 @@ def pair_views(
         id_column: The columns of the data frames that identify rows; found unaided by default.
         samples_in: ``"rows"`` or ``"columns"``, for all views or for each. ``"auto"`` goes by the
             names in data frames, and never turns an array.
+        covariates: A data frame or array of what every model is to remove, such as age and site.
     """
     given: Any = PairedViews(views) if isinstance(views, ViewSet) else views
     if not isinstance(given, Sequence) or len(given) < 2 or any(view is None for view in given):
@@ -300,11 +318,12 @@ def pair_views(
         data = given.data
         if codes is None and data.objection:
             raise InputError(data.objection)
-        adds_nothing = all(v is None for v in (names, labels, groups, sources, missing))
+        adds_nothing = all(v is None for v in (names, labels, groups, sources, missing, covariates))
         if adds_nothing and samples_in == "auto" and (data.paired is None or min_views < 2):
             return data
         per_row = {name: getattr(data, name) if v is None else v for name, v in per_row.items()}
         codes, caveats = codes or [], list(data.caveats)
+        covariates = _carried(data) if covariates is None else covariates
     truth = None if sources is None else check_view(sources, "sources")
     per_row["sources"] = None if truth is None else View(truth, "sources", "sources")
     names = _names(given) if names is None else names
@@ -315,7 +334,8 @@ def pair_views(
             found, _ = turn(found, flips, asked=True)
         elif not by_position and all(view.column_ids is not None for view in found):
             found, caveats = turn(found, flips_by_names(found) or [False] * len(found), False)
-        data = gather(found, per_row, min_views, codes, by_position, names)
+        columns = None if covariates is None else covariate_columns(covariates)
+        data = gather(found, per_row, min_views, codes, by_position, names, covariates=columns)
         if data.objection:
             raise InputError(data.objection)
     return replace(data, caveats=tuple(dict.fromkeys([*caveats, *data.caveats])))
@@ -325,6 +345,8 @@ def align_views(
     views: Sequence[ArrayLike | None],
     names: Sequence[str] | None = None,
     channels: Sequence[Names] | None = None,
+    covariates: Mapping[str, View] | None = None,
+    groups: Any = None,
 ) -> ViewSet:
     """Check and join views to be transformed: one is enough, and every row is kept.
 
@@ -336,7 +358,12 @@ def align_views(
     if not isinstance(views, Sequence) or all(view is None for view in views):
         raise InputError("Give a list of views, each (rows, channels) or None, and not all None")
     fitted = list(channels) if channels and len(channels) == len(views) else [None] * len(views)
-    if isinstance(views, PairedViews) and views.is_unchanged():
+    if (
+        isinstance(views, PairedViews)
+        and views.is_unchanged()
+        and covariates is None
+        and groups is None
+    ):
         kept = [_as_fitted(view, known) for view, known in zip(views, fitted, strict=True)]
         arrays = [view.values for view in kept]
         channels = [view.channels for view in kept]
@@ -346,7 +373,14 @@ def align_views(
     own, known = [names[n] for n in given], [fitted[n] for n in given]
     with _saying_where_options_go():
         found = _as_views([views[n] for n in given], own, channels=known)
-        data = gather([*map(_as_fitted, found, known)], {}, 0, names=own, to_fit=False)
+        data = gather(
+            [*map(_as_fitted, found, known)],
+            {"groups": groups},
+            0,
+            names=own,
+            to_fit=False,
+            covariates=covariates,
+        )
     if data.objection:
         notify(data.objection)
 

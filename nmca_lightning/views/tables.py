@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -287,6 +288,12 @@ class Table:
         return View(
             values, name, self.origin, channels, self.keys, self._groups(), corner, column_ids
         )
+
+    def covariate(self, column: int) -> View:
+        """One column as numbers or, if it holds only words, as categories."""
+        values = None if self.kinds[column] in _NUMERIC else self._numbers(column, chosen=False)
+        view = self.column(self.title(column), column)
+        return view if values is None else replace(view, values=values)
 
     def column(self, name: str, column: int) -> View:
         """One column as it is, for labels or groups."""

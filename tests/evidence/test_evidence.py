@@ -9,13 +9,13 @@ from scipy.signal import lfilter
 from scipy.stats import pearsonr
 
 from nmca_lightning import SharedComponents, read_views
-from nmca_lightning.data.order import looks_serial
+from nmca_lightning.data.order import find_order
 from nmca_lightning.data.rows import paired_rows
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence import theory_conditions
 from nmca_lightning.evidence.diagnostics import mark_components
-from nmca_lightning.evidence.plan import plan_folds
+from nmca_lightning.evidence.plan import Design, plan_folds
 from nmca_lightning.evidence.significance import run_tests
 from nmca_lightning.views import pair_views
 
@@ -37,7 +37,12 @@ def noisy_views(rng, sources, noise=0.5, width=5):
 
 
 def plan_for(n_rows, serial=False, groups=None, cross_validate=False):
-    return plan_folds(rows_of(np.ones((2, n_rows, 1)), groups), serial, cross_validate)
+    rows = rows_of([np.ones((n_rows, 1)), np.zeros((n_rows, 1))])
+    return plan_folds(Design(rows, serial, groups, groups), cross_validate)
+
+
+def looks_serial(rows):
+    return find_order(rows).serial
 
 
 def assessed(views, n_components=1, model="cca", groups=None):
@@ -115,7 +120,7 @@ def test_a_component_that_repeats_an_earlier_one_does_not_pass():
     rng = np.random.default_rng(0)
     first = rng.normal(size=300) + rng.normal(0, 0.05, (2, 300))
     found = run_tests(np.dstack([first, first + rng.normal(size=(2, 300))]), plan_for(1000))
-    assert found.correlations[1] > 0.4
+    assert found.correlations[1] < found.null[1]
     assert found.p_values[0] < 1e-9 < 0.05 < found.p_values[1]
 
 
@@ -224,7 +229,7 @@ def test_rows_that_lack_a_view_still_count():
 def test_rows_too_few_to_hold_out_still_give_a_model(caplog):
     rng = np.random.default_rng(0)
     views = noisy_views(rng, rng.normal(size=(10, 1)))
-    assert np.isnan(assessed(views).p_values_).all()
+    assert np.isnan(assessed(views, model="pca").p_values_).all()
     assert "no held-out figures" in caplog.text
     with pytest.raises(InputError, match="Too few rows"):
         assessed(views, "auto")

@@ -1,0 +1,164 @@
+"""Removing what covariates, and the offsets of groups, explain of a view."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.viewset import value_codes
+from nmca_lightning.errors import InputError
+from nmca_lightning.networks.fitted import Fitted, filled
+from nmca_lightning.networks.record import Record
+from nmca_lightning.numerics.linalg import principal_axes
+
+# Rows and values on which an adjustment is fitted.
+_MOST_ROWS, _MOST_VALUES = 50_000, 2**25
+_MOST_KNOTS, _LINK_DEGREE, _MOST_OFFSET_AXES = 12, 4, 64
+# Whole numbers that repeat this often may be codes, so each value also gets a term of its own.
+_ROWS_PER_CODE = 5
+
+
+def describe_covariate(name: str, values: Tensor, is_categorical: bool) -> dict[str, Any]:
+    """The knots and levels of a covariate's terms, from its (rows,) codes."""
+    known = values[~values.isnan()]
+    levels, knots = known.unique(), known[:0]
+    if is_categorical and 2 * len(levels) > len(known):
+        raise InputError(
+            f"The covariate {name!r} has {len(levels)} levels in {len(known)} rows, so removing it "
+            "would remove most of the data. Give it as groups, or as numbers"
+        )
+    if not is_categorical and len(levels) > 2:
+        count = min(_MOST_KNOTS, round(len(known) ** (1 / 3)))
+        knots = levels.quantile(torch.linspace(0, 1, max(3, count), dtype=levels.dtype))
+        are_codes = (levels == levels.round()).all() and _ROWS_PER_CODE * len(levels) <= len(known)
+        levels = levels if are_codes else levels[:0]
+    return {"name": name, "knots": knots.tolist(), "levels": levels.tolist()}
+
+
+def describe_covariates(rows: Rows) -> list[dict[str, Any]]:
+    data = rows.data
+    return [
+        describe_covariate(
+            name, torch.from_numpy(value_codes(values[rows.index])), values.dtype.kind not in "biuf"
+        )
+        for name, values in sorted(data.covariates.items())
+    ]
+
+
+def covariate_terms(covariates: Sequence[dict[str, Any]], codes: Tensor) -> Tensor:
+    """(rows, terms) a constant, a natural cubic spline of each number, an indicator of each level,
+    and one of each missing value."""
+    terms = [torch.ones_like(codes[:, :1])]
+    for covariate, values in zip(covariates, codes.split(1, dim=1), strict=False):
+        knots, levels = (values.new_tensor(covariate[key]) for key in ("knots", "levels"))
+        terms += [values == levels, values.isnan()]
+        if len(knots):
+            x, knots = ((own - knots[0]) / (knots[-1] - knots[0]) for own in (values, knots))
+            x = x.nan_to_num(0.5)
+            cubes = ((x - knots[:-1]).relu() ** 3 - (x - 1).relu() ** 3) / (1 - knots[:-1])
+            # Large terms escape the ridge, which is there for the levels.
+            terms.append(100 * torch.cat([x, cubes[:, :-1] - cubes[:, -1:]], dim=1))
+    return torch.cat(terms, dim=1).double()
+
+
+def _powers(index: Tensor) -> Tensor:
+    """(channels, rows, powers) of a (rows, channels) index within [-1, 1]."""
+    return index.T[..., None] ** torch.arange(_LINK_DEGREE + 1, device=index.device)
+
+
+class ViewAdjustment(Fitted):
+    """What a view's (rows, features) are expected to be, given each row's covariates and group.
+
+    A channel's expectation is a polynomial in an additive function of the covariates. The
+    polynomial takes up what is left of the channel's distortion, which would otherwise look like
+    an interaction that the views share.
+    """
+
+    def __init__(self) -> None:
+        names = ("slopes", "limits", "link", "groups", "offsets", "classifier", "prior")
+        super().__init__(**{name: filled(0, 0) for name in names})
+
+    def _from_covariates(self, terms: Tensor) -> Tensor:
+        additive = terms @ self["slopes"]
+        low, high = self["limits"]
+        within = additive.clamp(low, high)
+        index = (2 * within - low - high) / (high - low).clamp_min(1e-12)
+        return additive + (_powers(index) @ self["link"])[..., 0].T
+
+    def fit(self, values: Tensor, terms: Tensor, groups: Tensor | None) -> None:
+        gram = terms.T @ terms + 0.05 * torch.eye(terms.shape[1])
+        slopes = torch.linalg.solve(gram, terms.T @ values)
+        additive = terms @ slopes
+        low, high = additive.aminmax(dim=0)
+        powers = _powers((2 * additive - low - high) / (high - low).clamp_min(1e-12))
+        gram = powers.mT @ powers + 1e-3 * torch.eye(_LINK_DEGREE + 1)
+        link = torch.linalg.solve(gram, powers.mT @ (values - additive).T[..., None])
+        self.set(slopes=slopes, limits=torch.stack([low, high]), link=link)
+        if groups is not None:
+            self._fit_offsets(values - self._from_covariates(terms), groups)
+
+    def _fit_offsets(self, values: Tensor, groups: Tensor) -> None:
+        levels, own, sizes = groups.unique(return_inverse=True, return_counts=True)
+        means = values.new_zeros(len(levels), values.shape[1]).index_add_(0, own, values)
+        means, sizes = means / sizes[:, None], sizes[:, None].double()
+        within = values - means[own]
+        variances = within.square().sum(dim=0) / max(1, len(values) - len(levels)) + 1e-12
+        # A small group's mean is mostly its rows' own signal, so it is shrunk as a random effect.
+        between = (means.square() - variances / sizes).mean(dim=0).relu()
+        offsets = means * between / (between + variances / sizes)
+        # Linear discriminant analysis, on the axes along which the offsets differ.
+        axes = torch.linalg.svd(offsets / variances.sqrt(), False).Vh[:_MOST_OFFSET_AXES].T
+        axes = axes / variances.sqrt()[:, None]
+        spreads, turn = principal_axes((within @ axes).T.cov().reshape(axes.shape[1], -1))
+        white = axes @ turn / (spreads + 1e-3).sqrt()
+        centres = means @ white
+        prior = sizes[:, 0].log() - centres.square().sum(dim=1) / 2
+        self.set(groups=levels, offsets=offsets, classifier=white @ centres.T, prior=prior)
+
+    def forward(self, values: Tensor, terms: Tensor, groups: Tensor) -> Tensor:
+        """``values`` less their expectation. A row whose group is NaN is given the likeliest ones,
+        and a group that the fit never saw has no offset."""
+        values = values - self._from_covariates(terms)
+        if not self["groups"].numel():
+            return values
+        guessed = (values.nan_to_num() @ self["classifier"] + self["prior"]).softmax(dim=1)
+        weights = torch.where(groups.isnan(), guessed, groups == self["groups"])
+        return values - weights @ self["offsets"]
+
+
+class Adjustment(nn.ModuleList):
+    """A ``ViewAdjustment`` for each view; empty in a model without covariates."""
+
+    def resize(self, n_views: int) -> None:
+        if len(self) != n_views:
+            del self[:]
+            self.extend(ViewAdjustment() for _ in range(n_views))
+
+    def fit(self, function: Any, rows: Rows, record: Record) -> None:
+        """Fit to what ``function`` makes of the views: a list of (rows, ...), NaN where absent."""
+        self.resize(0)
+        if not record.adjusts:
+            return
+        limit = min(_MOST_ROWS, max(2000, _MOST_VALUES // rows.row_values))
+        batch = rows.sample(limit).take()
+        found = [own.flatten(1).cpu() for own in function(batch.views)]
+        terms, groups = covariate_terms(record.covariates, batch.context), batch.context[:, -1]
+        self.resize(len(found))
+        for own, values in zip(cast(list[ViewAdjustment], self), found, strict=True):
+            has = ~values[:, 0].isnan()
+            has &= ~groups.isnan() | (not record.centres_groups)
+            own.fit(values[has], terms[has], groups[has] if record.centres_groups else None)
+
+    def forward(self, index: int, values: Tensor, views: Any, covariates: Any) -> Tensor:
+        """View ``index``'s adjusted values, given the ``Views`` that they come from."""
+        if not len(self):
+            return values
+        if (context := getattr(views, "context", None)) is None and covariates:
+            names = ", ".join(repr(covariate["name"]) for covariate in covariates)
+            raise InputError(f"This model removes the covariates {names}; pass them too")
+        unknown = torch.full_like(values.flatten(1)[:, :1], torch.nan)
+        context = unknown if context is None else context.to(values.device)
+        terms = covariate_terms(covariates, context)
+        return self[index](values.flatten(1), terms, context[:, -1:]).view_as(values)

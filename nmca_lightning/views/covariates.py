@@ -1,0 +1,62 @@
+"""Covariates, from whatever holds them to named columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nmca_lightning.errors import InputError
+from nmca_lightning.notices import some
+from nmca_lightning.views.frames import as_frame
+from nmca_lightning.views.names import role_of
+from nmca_lightning.views.tables import Table
+from nmca_lightning.views.view import View
+
+
+def _values(column: pd.Series, name: str) -> np.ndarray:
+    """(rows,) floats, or objects if the column is categorical."""
+    if column.dtype.kind in "mM":
+        column = (
+            column
+            - (pd.Timestamp(0, tz=column.dt.tz) if column.dtype.kind == "M" else pd.Timedelta(0))
+        ).dt.total_seconds()
+    if column.dtype.kind not in "biuf":
+        return column.to_numpy(object)
+    values = column.to_numpy(float, na_value=np.nan)
+    if np.isinf(values).any():
+        raise InputError(f"The covariate {name!r} holds infinite values")
+    return values
+
+
+def covariate_columns(given: Any, wanted: Sequence[str] = ()) -> dict[str, View]:
+    """Each column of a data frame, series, dict or array, with the ids that its rows have.
+
+    Args:
+        wanted: The names that a fitted model knows. Other columns are then left out.
+    """
+    if isinstance(given, Mapping) and all(isinstance(own, View) for own in given.values()):
+        return dict(given)
+    frame = as_frame(given)
+    try:
+        frame = pd.DataFrame(given).infer_objects() if frame is None else frame
+    except ValueError as error:
+        raise InputError(f"covariates must have one row for each sample: {error}") from error
+    is_plain = all(isinstance(name, int) for name in frame.columns)
+    names = [f"covariate {name + 1}" if is_plain else str(name) for name in frame.columns]
+    if len(set(names)) < len(names) or not frame.size:
+        raise InputError(
+            f"covariates needs columns with distinct names; it has {some(names) or 'none'}"
+        )
+    # Only a column that is named as an id is one; ages and dates are distinct too.
+    measured = [name for name in names if role_of(name) not in ("id", "subject")]
+    table = Table(frame, names, "covariates", indexed=True, channels=[*measured, *wanted])
+    return {
+        name: View(_values(frame.iloc[:, place], name), name, "covariates", keys=table.keys)
+        for place, name in enumerate(names)
+        if (
+            name in wanted
+            if wanted
+            else place not in table.id_columns or not table.tells_rows_apart()
+        )
+    }
