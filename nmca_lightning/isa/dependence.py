@@ -1,132 +1,149 @@
-"""Tests of dependence between white components, on cosines of their ranks."""
+"""Tests of dependence and normality of white components, on cosines of their ranks."""
 
 from collections.abc import Iterator
 from itertools import combinations
-from math import comb
 
 import numpy as np
 from scipy.fft import irfft, next_fast_len, rfft
 from scipy.special import chdtri, ndtr, ndtri
 
-from nmca_lightning.isa.signals import ranks, subsample
+from nmca_lightning.isa.signals import Groups, dithered, join, ranks, subsample, to_labels
 
 # Few cosines have the power against smooth dependence, and more of them against fine patterns.
 _ORDERS = (2, 4, 8)
 _FALSE_ALARMS = 1e-3
-# Mean squared contingencies: one too small to matter, and one that counts even in a slow signal.
-_NEGLIGIBLE, _UNMISTAKABLE = 0.005, 0.3
-# A pair with more than this is plainly dependent.
-_PAIRED = 0.1
-_MAX_LAG = 1000
-_SCREEN_ROWS, _MAX_PRODUCTS, _SCREEN_DEVIATIONS = 2000, 20_000, 7.0
+# Mean squared contingencies: too small to matter, plain, and enough even in a slow signal.
+_NEGLIGIBLE, PLAIN, _UNMISTAKABLE = 0.005, 0.1, 0.2
+# More rows than _TEST_ROWS would reveal only dependence that is too small to matter.
+_MAX_LAG, _BATCHES, _SCREEN_ROWS, _TEST_ROWS = 1000, 20, 1000, 6000
+# For each size of set, the most components among which it is sought.
+_POOLS = {3: 300, 4: 100, 5: 30}
+# The size of a mean product that matters, and its distance from zero in standard errors.
+_LEAST_PRODUCT, _DEVIATIONS = 0.17, 6.0
 
 
 def _cosines(places: np.ndarray) -> np.ndarray:
     """(components, orders, rows) functions that are orthonormal for uniform ``places``."""
-    frequencies = np.pi * np.arange(1, _ORDERS[-1] + 1, dtype=np.float32)[:, None]
-    return np.cos(frequencies * places.astype(np.float32)[:, None]) * np.float32(np.sqrt(2))
+    phases = np.arange(1, _ORDERS[-1] + 1, dtype="f")[:, None] * np.pi * places.astype("f")[:, None]
+    return np.multiply(np.cos(phases, out=phases), 2**0.5, out=phases)
 
 
-def _redundancy(cosines: np.ndarray) -> np.ndarray:
-    """(D, D) how many rows of a time series are worth one independent row."""
-    slow = cosines[:, :2]
-    n_rows = slow.shape[-1]
-    length = next_fast_len(n_rows + _MAX_LAG)
-    power = np.abs(rfft(slow, length)) ** 2
-    echoes = irfft(power, length)[..., 1 : min(_MAX_LAG, n_rows // 4) + 1] / n_rows
-    # Twice Bartlett's correction: a few rhythms carry the statistic, which fattens its tail.
-    return 1 + 4 * np.einsum("ial,jbl->ijab", echoes, echoes).clip(0).max(axis=(2, 3))
+def _autocorrelations(values: np.ndarray) -> np.ndarray:
+    """(..., lags) from lag 1, of (..., rows) values with zero mean and unit variance."""
+    n_rows = values.shape[-1]
+    length = next_fast_len(n_rows + _MAX_LAG, real=True)
+    power = np.abs(rfft(values, length)) ** 2
+    return irfft(power, length)[..., 1 : min(_MAX_LAG, n_rows // 4) + 1] / n_rows
 
 
 def _contingencies(
-    signals: np.ndarray, places: np.ndarray, cosines: np.ndarray, ignore_leaks: bool
+    signals: np.ndarray, places: np.ndarray, cosines: np.ndarray
 ) -> Iterator[tuple[np.ndarray, int]]:
-    """(D, D) sums of squared correlations between functions of each pair, and their number."""
+    """(D, D) sums of squared correlations between functions of each pair, and their number.
+
+    To first order, leftover mixing and correlated noise add only products of E[f(y) y] and
+    E[f′(y)] to the moments of the functions f. Those terms are projected out.
+    """
     count, n_rows = signals.shape
+    centred = signals - signals.mean(axis=1, keepdims=True)
     # A shared amplitude, the usual dependence in real signals, shows best in the tails.
-    amplitudes = np.abs(ndtri(places)) ** 1.5
-    if ignore_leaks:
-        centred = signals - signals.mean(axis=1, keepdims=True)
-        amplitudes -= (
-            centred * (np.vecdot(amplitudes, centred) / np.vecdot(centred, centred))[:, None]
-        )
+    by_rank = np.abs(ndtri((np.arange(n_rows) + 0.5) / n_rows)) ** 1.5
+    amplitudes = by_rank[(places * n_rows).astype(np.intp)]
+    amplitudes -= centred * (np.vecdot(amplitudes, centred) / np.vecdot(centred, centred))[:, None]
     yield np.atleast_2d(np.corrcoef(amplitudes)) ** 2, 1
     flat = cosines.reshape(-1, n_rows)
     moments = (flat @ flat.T / n_rows).reshape(count, -1, count, _ORDERS[-1]).swapaxes(1, 2)
-    slopes = np.vecdot(cosines, signals[:, None].astype(np.float32))
+    levels = (np.arange(min(n_rows, 200)) + 0.5) / min(n_rows, 200)
+    quantiles = np.sort(dithered(signals))[:, (levels * n_rows).astype(np.intp)]
+    up, down = (np.array([np.interp(q + h, q, levels) for q in quantiles]) for h in (0.1, -0.1))
+    slopes = (_cosines(up) - _cosines(down)).mean(axis=2)
+    leaks = np.stack([slopes, np.vecdot(cosines, centred[:, None].astype(np.float32))], axis=2)
+    leaks /= np.linalg.norm(leaks, axis=1, keepdims=True)
     for order in _ORDERS:
-        block = moments[..., :order, :order]
-        if ignore_leaks:
-            lines = slopes[:, :order] / np.linalg.norm(slopes[:, :order], axis=1, keepdims=True)
-            curved = np.eye(order) - lines[:, :, None] * lines[:, None]
-            block = curved[:, None] @ block @ curved
-        yield np.square(block, dtype=float).sum(axis=(2, 3)), (order - ignore_leaks) ** 2
+        block, span = moments[..., :order, :order], leaks[:, :order]
+        # The ridge leaves one direction where the two coincide, as they do for a Gaussian.
+        onto = span @ np.linalg.solve(span.mT @ span + 0.003 * np.eye(2), span.mT)
+        yield np.square(block - onto[:, None] @ block @ onto).sum(axis=(2, 3)), order**2 - 1
 
 
-def pairwise(signals: np.ndarray, ignore_leaks: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """(D, D) mean squared contingency of each pair, and (D, D) whether it is beyond chance.
-
-    Args:
-        ignore_leaks: Leave out the terms that are linear in either component. To first order they
-            are all that an error of unmixing adds.
-    """
-    count, n_rows = signals.shape
-    places = ranks(signals)
+def pairwise(signals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(D, D) mean squared contingencies, and whether each is beyond chance and large enough."""
+    signals = subsample(signals, _TEST_ROWS)
+    (count, n_rows), places = signals.shape, ranks(signals)
     cosines = _cosines(places)
-    redundancy = _redundancy(cosines)
-    strength, significant = np.zeros((count, count)), np.zeros((count, count), dtype=bool)
-    for total, freedom in _contingencies(signals, places, cosines, ignore_leaks):
+    lagged = _autocorrelations(cosines[:, :2])
+    # Twice Bartlett's variance inflation: a few rhythms carry the statistic and fatten its tail.
+    inflation = 1 + 4 * np.tensordot(lagged, lagged, (2, 2)).clip(0).max(axis=(1, 3))
+    strength, dependent = np.zeros((count, count)), np.zeros((count, count), dtype=bool)
+    for total, freedom in _contingencies(signals, places, cosines):
         chance = chdtri(freedom, _FALSE_ALARMS / count**2) / n_rows
-        bar = np.maximum(chance, np.minimum(chance * redundancy, _UNMISTAKABLE))
+        bar = np.maximum(chance, np.minimum(chance * inflation, _UNMISTAKABLE))
         excess = total - freedom / n_rows
-        significant |= (total > bar) & (excess > _NEGLIGIBLE)
+        # Finer patterns pick up more of what is left of a leak.
+        dependent |= (total > bar) & (excess > _NEGLIGIBLE * np.cbrt(freedom))
         strength = np.maximum(strength, excess)
-    return strength, significant
+    return strength, dependent
 
 
 def dependence_matrix(signals: np.ndarray) -> np.ndarray:
     """(D, D) Pearson's contingency coefficients: 0 for independent pairs, 1 on the diagonal."""
     strength = pairwise(signals)[0]
-    matrix = np.sqrt(strength / (1 + strength))
-    np.fill_diagonal(matrix, 1)
-    return matrix
+    return np.maximum(np.sqrt(strength / (1 + strength)), np.eye(len(signals)))
 
 
-def _products(waves: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """All (sets, size) sets of components, and their waves' (sets × 2^size, rows) products."""
-    sets = np.array(list(combinations(range(len(waves)), size)))
-    products = waves[sets[:, 0]]
-    for members in sets.T[1:]:
-        products = products[:, None] * waves[members][:, :, None]
-        products = products.reshape(len(sets), -1, waves.shape[-1])
-    return sets, products.reshape(-1, waves.shape[-1])
+def _chi_square(values: np.ndarray, ceiling: np.ndarray | float = np.inf) -> np.ndarray:
+    """The squared z-score of each mean of (..., rows) values that should have unit variance.
 
-
-def suspect_sets(signals: np.ndarray) -> Iterator[list[int]]:
-    """Sets of three to five components that may depend on each other only as a whole.
-
-    Independence makes the mean product of one wave from each member zero. One matrix product gives
-    that mean for every set, where a joint entropy for each would take minutes.
+    Batch means give the variance inflation of a time series, up to ``ceiling``.
     """
-    signals = subsample(signals, _SCREEN_ROWS)
+    size = max(1, values.shape[-1] // _BATCHES)
+    batches = values[..., : values.shape[-1] // size * size].reshape(*values.shape[:-1], -1, size)
+    variance = np.clip(size * batches.mean(axis=-1).var(axis=-1, ddof=1), 1, ceiling)
+    return values.shape[-1] * values.mean(axis=-1) ** 2 / variance
+
+
+def _suspects(waves: np.ndarray, pool: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """The sets of a wave from each of ``size`` components whose mean product stands out."""
+    pool, n_rows = np.ravel(2 * pool[:, None] + [0, 1]), waves.shape[1]
+    heads, tails = (np.array([*combinations(pool, n)]) for n in ((size - 1) // 2, size // 2))
+    left, right = waves[heads].prod(axis=1), waves[tails].prod(axis=1)
+    bar = max(_LEAST_PRODUCT * n_rows, 5 * n_rows**0.5)
+    for middle in pool:
+        before, after = heads[:, -1] < middle, np.searchsorted(tails[:, 0], middle + 1)
+        i, j = np.nonzero(np.abs(left[before] * waves[middle] @ right[after:].T) > bar)
+        sets = np.column_stack([heads[before][i], np.full(len(i), middle), tails[after + j]])
+        yield from sets[(np.diff(sets // 2) > 0).all(axis=1)]
+
+
+def merge_joint(signals: np.ndarray, groups: Groups) -> Groups:
+    """Merge the groups across which three to five components are dependent only as a whole.
+
+    Independence makes the mean product of one wave from each member zero. Matrix products screen
+    every set on a sample, and all rows confirm those that stand out.
+    """
     phases = (2 * np.pi * ranks(signals)).astype(np.float32)
-    waves = np.stack([np.cos(phases), np.sin(phases)], axis=1) * np.float32(np.sqrt(2))
+    waves = np.stack([np.cos(phases), np.sin(phases)], axis=1).reshape(-1, signals.shape[1])
+    sample, labels = subsample(waves, _SCREEN_ROWS) * 2**0.5, to_labels(groups)
     # Two dependent pairs also have a non-zero product, so larger sets leave such pairs out.
-    unpaired = np.flatnonzero((pairwise(signals)[0] > _PAIRED).sum(axis=1) <= 1)
-    for size, pool in ((3, np.arange(len(signals))), (4, unpaired), (5, unpaired)):
-        half = (size + 1) // 2
-        if len(pool) < size or comb(len(pool), half) * 2**half > _MAX_PRODUCTS:
-            continue
-        (heads, left), (tails, right) = (_products(waves[pool], n) for n in (size - half, half))
-        deviations = np.abs(left @ right.T) / signals.shape[1] ** 0.5
-        rows, columns = np.nonzero(deviations > _SCREEN_DEVIATIONS)
-        sets = np.hstack([heads[rows >> (size - half)], tails[columns >> half]])
-        yield from pool[np.unique(sets[(np.diff(sets) > 0).all(axis=1)], axis=0)].tolist()
+    partners = (pairwise(subsample(signals, 2 * _SCREEN_ROWS))[0] > PLAIN).sum(axis=1)
+    for size, limit in _POOLS.items():
+        pool = np.flatnonzero((partners <= 1) | (size == 3))
+        for members in _suspects(sample, pool, size) if size <= len(pool) <= limit else []:
+            if len(set(owners := labels[members // 2])) > 1:
+                parts = [waves[members[owners == owner]].prod(axis=0) for owner in set(owners)]
+                product = np.prod([part - part.mean() for part in parts], axis=0)
+                if _chi_square(product / product.std()) > _DEVIATIONS**2:
+                    labels = to_labels(groups := join(groups, members // 2))
+    return groups
 
 
-def looks_gaussian(signals: np.ndarray) -> np.ndarray:
-    """(D,) whether each white component passes Neyman's smooth test of normality."""
-    count, n_rows = signals.shape
-    statistic = n_rows * np.square(_cosines(ndtr(signals)).mean(axis=2)).sum(axis=1)
+def non_gaussianity(signals: np.ndarray) -> np.ndarray:
+    """(D,) Neyman's smooth statistic of each white component, over its critical value."""
     # ICA has searched all directions for the least Gaussian, which adds degrees of freedom.
-    return statistic < chdtri(_ORDERS[-1] + count, _FALSE_ALARMS / count)
+    critical = chdtri(_ORDERS[-1] + 1 + 2 * len(signals), _FALSE_ALARMS / len(signals))
+    # A Gaussian series can show no more inflation than this. More comes from a changing variance.
+    ceiling = 1 + 2 * np.sum(np.abs(_autocorrelations(signals)) ** 3, axis=1, keepdims=True)
+    # The cosines are flat in the tails, which the fourth Hermite polynomial sees.
+    squares = np.square(signals[:, None]).clip(max=16)
+    features = np.hstack([_cosines(ndtr(signals)), (squares**2 - 6 * squares + 3) / np.sqrt(24)])
+    return _chi_square(features, ceiling).sum(axis=1) / critical

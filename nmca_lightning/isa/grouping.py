@@ -1,107 +1,56 @@
-"""The theorem's second step: the grouping that minimises the sum of groups' entropies (11).
-
-That sum is least when the groups are independent, so with nothing given the answer is the finest
-partition into independent groups.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
-from itertools import combinations
+"""The theorem's second step: the finest partition of components into independent groups."""
 
 import numpy as np
 from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.spatial.distance import squareform
 
-from nmca_lightning.isa.dependence import dependence_matrix, pairwise, suspect_sets
-from nmca_lightning.isa.entropy import joint_entropy, joint_entropy_noise
-from nmca_lightning.isa.signals import Groups, consecutive, from_labels, join, to_labels
+from nmca_lightning.isa.dependence import dependence_matrix, pairwise
+from nmca_lightning.isa.signals import Groups, from_labels, to_labels
 
-Members = tuple[int, ...]
-
-# Links weaker than this share of a group's strongest wait, as refinement may yet remove them.
-_RIVAL = 0.4
-_WHOLE = 0.05
-_STARTS = 10
+_STARTS, _LEAST_INNER = 20, 0.06
 
 
-def merge_linked(signals: np.ndarray, groups: Groups, ignore_leaks: bool) -> Groups:
-    """Merge the groups that depend most on each other, by a pair of components or by radius."""
+def merge_linked(signals: np.ndarray, groups: Groups, share: float) -> Groups:
+    """Merge dependent groups, the strongest links first, by a pair of components or by radius.
+
+    A link must reach ``share`` of the strongest inside each of its groups, or of a least value.
+    """
     wide = [group for group in groups if len(group) > 1]
     radii = [np.linalg.norm(signals[group], axis=0) for group in wide]
     stands_for = np.array([*range(len(signals)), *(group[0] for group in wide)])
-    labels = to_labels(groups)[stands_for]
-    strength, significant = pairwise(np.vstack([signals, *radii]), ignore_leaks)
-    strength *= significant & (labels != labels[:, None])
-    best = np.array([strength[labels == label].max() for label in labels])
-    return join(groups, stands_for[np.argwhere(strength > _RIVAL * np.maximum.outer(best, best))])
+    strength, dependent = pairwise(np.vstack([signals, *radii]))
+    inner, labels = np.full(len(signals), _LEAST_INNER), to_labels(groups)
+    for group in wide:
+        inner[group] = np.triu(strength[np.ix_(group, group)], 1).max(initial=_LEAST_INNER)
+    pairs = np.argwhere(np.triu(dependent, 1))
+    for pair in pairs[np.argsort(-strength[*pairs.T])]:
+        link, (i, j) = strength[*pair], stands_for[pair]
+        if labels[i] != labels[j] and link > share * max(inner[i], inner[j]):
+            both = (labels == labels[i]) | (labels == labels[j])
+            labels[both], inner[both] = labels[i], max(link, inner[i], inner[j])
+    merged = from_labels(labels)
+    return merged if len(merged) == len(groups) else merge_linked(signals, merged, share)
 
 
-def merge_joint(signals: np.ndarray, groups: Groups, suspects: Iterable[Sequence[int]]) -> Groups:
-    """Merge the groups in each suspect set whose joint entropy is below the sum of its parts'."""
-    entropy, noise = joint_entropy(signals), joint_entropy_noise(signals.shape[1])
-    for members in suspects:
-        parts = [part for group in groups if (part := tuple(i for i in members if i in group))]
-        if len(parts) > 1 and entropy(tuple(members)) < sum(map(entropy, parts)) - noise:
-            groups = join(groups, [list(members)])
-    return groups
+def _swapped(affinity: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """(D,) labels after each swap of two that raises the affinity within groups."""
+    while True:
+        pull = affinity @ (labels[:, None] == labels)
+        moves = pull - pull.diagonal()[:, None] - affinity
+        i, j = np.unravel_index((moves + moves.T).argmax(), moves.shape)
+        if moves[i, j] + moves[j, i] < 1e-9:
+            return labels
+        labels[[i, j]] = labels[[j, i]]
 
 
-def _exchanges(first: Members, second: Members, resize: bool) -> Iterator[tuple[Members, Members]]:
-    """Two groups after each swap of two members, and if they may be resized, each move of one."""
-    changes = [{i, j} for i in first for j in second]
-    if resize:
-        changes += [{i} for group in (first, second) if len(group) > 1 for i in group]
-    for change in changes:
-        yield tuple(sorted(change ^ set(first))), tuple(sorted(change ^ set(second)))
-
-
-def _descend(
-    start: Groups,
-    cost: Callable[[Members], float],
-    margin: float,
-    resize: bool,
-    related: Callable[[Members, Members], bool] = lambda first, second: True,
-) -> Groups:
-    """Exchange members of related groups while that lowers the summed cost by over ``margin``."""
-    groups, changed = [tuple(sorted(group)) for group in start], True
-    while changed:
-        changed = False
-        for a, b in combinations(range(len(groups)), 2):
-            if related(groups[a], groups[b]):
-                best = min(
-                    _exchanges(groups[a], groups[b], resize), key=lambda g: sum(map(cost, g))
-                )
-                if sum(map(cost, best)) < cost(groups[a]) + cost(groups[b]) - margin:
-                    (groups[a], groups[b]), changed = best, True
-    return sorted(map(list, groups))
-
-
-def regroup(signals: np.ndarray, blocks: Groups, wanted: Sequence[int] | int, seed: int) -> Groups:
-    """The best groups of the ``wanted`` sizes or number, given the independent ``blocks``.
-
-    Pairwise dependence gives the start, and joint entropy settles any block that has to be cut.
-    """
+def regroup(signals: np.ndarray, blocks: Groups, wanted: list[int] | int, seed: int) -> Groups:
+    """Groups of the ``wanted`` sizes or number that cut the independent ``blocks`` least."""
     labels = to_labels(blocks)
-    wholes = to_labels(merge_joint(signals, consecutive([1] * len(signals)), suspect_sets(signals)))
-    # Sets that are dependent only as a whole get the weight that their pairs cannot give them.
-    hidden = wholes == wholes[:, None]
-    affinity = dependence_matrix(signals) ** 2 + (labels == labels[:, None]) + _WHOLE * hidden
+    affinity = dependence_matrix(signals) ** 2 + (labels == labels[:, None])
+    np.fill_diagonal(affinity, 0)
     if isinstance(wanted, int):
         tree = linkage(squareform(affinity.max() - affinity, checks=False), "average")
-        start = from_labels(cut_tree(tree, wanted).ravel())
-    else:
-        cost = cache(lambda members: -affinity[np.ix_(members, members)].sum())
-        rng = np.random.default_rng(seed)
-        orders = (rng.permutation(len(signals)) for _ in range(_STARTS))
-        starts = ([order[group].tolist() for group in consecutive(wanted)] for order in orders)
-        start = min(
-            (_descend(groups, cost, 1e-9, resize=False) for groups in starts),
-            key=lambda groups: sum(cost(tuple(group)) for group in groups),
-        )
-    return _descend(
-        start,
-        joint_entropy(signals),
-        joint_entropy_noise(signals.shape[1]),
-        resize=isinstance(wanted, int),
-        related=lambda first, second: not set(labels[[*first]]).isdisjoint(labels[[*second]]),
-    )
+        return from_labels(cut_tree(tree, wanted).ravel())
+    rng, labels = np.random.default_rng(seed), np.repeat(np.arange(len(wanted)), wanted)
+    results = (_swapped(affinity, rng.permutation(labels)) for _ in range(_STARTS))
+    return from_labels(max(results, key=lambda found: affinity[found[:, None] == found].sum()))

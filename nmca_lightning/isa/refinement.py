@@ -1,31 +1,19 @@
 """Beyond the theorem: Newton steps on equation 11 under each group's own learned density."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from nmca_lightning.isa.mixture import Mixture, fit_mixture
-from nmca_lightning.isa.scores import Score, fit_score
+from nmca_lightning.isa.scores import fit_score
 from nmca_lightning.isa.signals import Groups, dithered, subsample, to_labels
 
-_CHUNK = 4096
-_MAX_STEP = 0.25
+_CHUNK, _MAX_STEP = 4096, 0.25
 # Keeps the step finite between near-Gaussian directions, where the cost is flat.
 _DAMPING = 0.01
 # Steps end once they are this small a share of the estimate's own sampling variance.
-_TOLERANCE = 0.1
-
-
-class Effort(NamedTuple):
-    max_steps: int
-    density_rows: int
-    # Noise that gives a density to discrete sources and to those on a curve. It starts above the
-    # error of ICA, or the density would learn that error as fine structure.
-    blur: float
-
-
-ROUGH = Effort(max_steps=5, density_rows=3000, blur=0.05)
-FINE = Effort(max_steps=6, density_rows=10_000, blur=0.005)
+_TOLERANCE, _STEPS = 0.1, 3
+# The rows that a density is learned from, and the noise that gives discrete sources a density.
+# That starts above the error of ICA, or the density would learn the error as fine structure.
+_ROUGH, _FINE = (3000, 0.05), (10_000, 0.005)
 
 
 def whiten_groups(unmixing: np.ndarray, groups: Groups) -> np.ndarray:
@@ -37,20 +25,8 @@ def whiten_groups(unmixing: np.ndarray, groups: Groups) -> np.ndarray:
     return unmixing
 
 
-def _gradient(
-    white: np.ndarray, unmixing: np.ndarray, groups: Groups, scores: list[Score]
-) -> np.ndarray:
-    """(D, D) E[ψ(y) yᵀ], whose blocks between groups vanish at the optimum."""
-    gradient = np.zeros(unmixing.shape)
-    for start in range(0, white.shape[1], _CHUNK):
-        signals = unmixing @ white[:, start : start + _CHUNK]
-        for group, score in zip(groups, scores, strict=True):
-            gradient[group] += score(signals[group]) @ signals.T
-    return gradient / white.shape[1]
-
-
 def _newton_step(
-    gradient: np.ndarray, groups: Groups, scores: list[Score]
+    gradient: np.ndarray, groups: Groups, fishers: list[np.ndarray]
 ) -> tuple[np.ndarray, float]:
     """(D, D) relative step, and the mean decrement of its entries.
 
@@ -58,8 +34,8 @@ def _newton_step(
     [[κᵢ, 1], [1, κⱼ]], one for each pair of entries (i, j) and (j, i) between groups.
     """
     axes, information = np.zeros(gradient.shape), np.empty(len(gradient))
-    for group, score in zip(groups, scores, strict=True):
-        information[group], axes[np.ix_(group, group)] = np.linalg.eigh(score.information)
+    for group, fisher in zip(groups, fishers, strict=True):
+        information[group], axes[np.ix_(group, group)] = np.linalg.eigh((fisher + fisher.T) / 2)
     information = information.clip(1) + _DAMPING
     labels = to_labels(groups)
     between = labels != labels[:, None]
@@ -72,23 +48,29 @@ def _newton_step(
     return axes @ step @ axes.T, decrement
 
 
-def refine(white: np.ndarray, unmixing: np.ndarray, groups: Groups, effort: Effort) -> np.ndarray:
+def refine(white: np.ndarray, unmixing: np.ndarray, groups: Groups, fine: bool) -> np.ndarray:
     """(D, D) unmixing of (D, rows) white signals, re-estimated between groups.
 
     It need not stay orthogonal: independent sources are slightly correlated in any sample, and
     forcing that away is most of the error for sources with sharp detail.
     """
     unmixing = whiten_groups(unmixing, groups)
-    white = dithered(white, effort.blur)
-    sample = subsample(white, effort.density_rows)
+    density_rows, blur = _FINE if fine else _ROUGH
+    white = dithered(white, blur)
+    sample = subsample(white, density_rows)
     mixtures: list[Mixture | None] = [None] * len(groups)
-    for count in range(effort.max_steps if len(groups) > 1 else 0):
-        scores = []
+    for _ in range(_STEPS if len(groups) > 1 else 0):
+        fits, gradient = [], np.zeros(unmixing.shape)
         for index, group in enumerate(groups):
             points = unmixing[group] @ sample
-            mixtures[index] = mixture = fit_mixture(points, mixtures[index], grow=count % 3 == 0)
-            scores.append(fit_score(points, mixture))
-        step, decrement = _newton_step(_gradient(white, unmixing, groups, scores), groups, scores)
+            mixtures[index] = mixture = fit_mixture(points, mixtures[index])
+            fits.append(fit_score(points, mixture))
+        # E[ψ(y) yᵀ], whose blocks between groups vanish at the optimum.
+        for start in range(0, white.shape[1], _CHUNK):
+            signals = unmixing @ white[:, start : start + _CHUNK]
+            for group, (score, _) in zip(groups, fits, strict=True):
+                gradient[group] += score(signals[group]) @ signals.T / white.shape[1]
+        step, decrement = _newton_step(gradient, groups, [fisher for _, fisher in fits])
         unmixing = whiten_groups(unmixing + step @ unmixing, groups)
         if decrement * white.shape[1] < _TOLERANCE:
             break

@@ -1,88 +1,88 @@
 """ICA, grouping and refinement, taken in turns until the groups are independent."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from nmca_lightning.isa.dependence import dependence_matrix, looks_gaussian, suspect_sets
-from nmca_lightning.isa.grouping import merge_joint, merge_linked, regroup
+from nmca_lightning.isa.dependence import merge_joint, non_gaussianity
+from nmca_lightning.isa.grouping import merge_linked, regroup
 from nmca_lightning.isa.ica import fast_ica, turn_pairs
-from nmca_lightning.isa.refinement import FINE, ROUGH, refine, whiten_groups
-from nmca_lightning.isa.signals import Groups, consecutive, join, subsample
+from nmca_lightning.isa.preparation import whiten
+from nmca_lightning.isa.refinement import refine, whiten_groups
+from nmca_lightning.isa.signals import SEARCH_ROWS, Groups, consecutive, dithered, join, subsample
 
-# Groups are settled on this many rows. The last refinement sees them all.
-_SEARCH_ROWS = 20_000
+# The sorted sizes of the groups, or their number.
+Wanted = list[int] | int | None
+# A (D, D) unmixing, its groups, and (D,) which components are Gaussian and stand alone.
+Found = tuple[np.ndarray, Groups, np.ndarray]
+
 _MAX_PASSES = 3
-
-
-@dataclass(frozen=True)
-class Separation:
-    """A (D, D) unmixing of white signals, with its rows' groups, dependence and normality."""
-
-    unmixing: np.ndarray
-    groups: Groups
-    dependence: np.ndarray
-    gaussian: np.ndarray
-
-
-def _merge_until_independent(
-    white: np.ndarray, unmixing: np.ndarray, groups: Groups, refined: bool
-) -> tuple[np.ndarray, Groups]:
-    while True:
-        if refined:
-            unmixing = refine(white, unmixing, groups, ROUGH)
-        signals = unmixing @ white
-        merged = merge_linked(signals, groups, ignore_leaks=not refined)
-        if merged == groups:
-            merged = merge_joint(signals, groups, suspect_sets(signals))
-        if merged == groups:
-            return unmixing, groups
-        groups = merged
+# Before refinement, a link below this share of a group's strongest may be leftover mixing.
+_RIVAL = 0.25
 
 
 def _independent_groups(
     white: np.ndarray, unmixing: np.ndarray, refined: bool
 ) -> tuple[np.ndarray, Groups]:
     """The finest independent groups. Each further pass tries to split those of the last."""
-    singles, groups = consecutive([1] * len(white)), consecutive([len(white)])
+    groups = [list(range(len(white)))]
     for attempt in range(_MAX_PASSES if refined else 1):
         turned = turn_pairs(unmixing @ white, groups) @ unmixing
-        start = merge_linked(turned @ white, singles, ignore_leaks=True)
-        if attempt and start == groups:
+        found, merged = None, merge_linked(turned @ white, consecutive([1] * len(white)), _RIVAL)
+        if attempt and merged == groups:
             break
-        turned, found = _merge_until_independent(white, turned, start, refined)
-        if attempt:
-            found = merge_joint(turned @ white, found, suspects=groups)
-            if len(found) <= len(groups):
-                break
-        unmixing, groups = turned, found
+        while merged != found:
+            found = merged
+            if refined:
+                turned = refine(white, turned, found, fine=False)
+            if (merged := merge_linked(turned @ white, found, 0 if refined else _RIVAL)) == found:
+                merged = merge_joint(turned @ white, found)
+        if attempt and len(merged) <= len(groups):
+            break
+        unmixing, groups = turned, merged
     return unmixing, groups
 
 
-def separate(
-    white: np.ndarray, wanted: Sequence[int] | int | None, refined: bool, seed: int
-) -> Separation:
-    """Unmix (D, rows) white signals into groups of the ``wanted`` sizes or number, if any."""
-    sample = subsample(white, _SEARCH_ROWS)
-    unmixing = fast_ica(sample, seed, whiten=False, max_iter=100, tol=1e-6)
-    unmixing, groups = _independent_groups(sample, unmixing, refined)
-    gaussian = looks_gaussian(unmixing @ sample)
+def _group(white: np.ndarray, start: np.ndarray, wanted: Wanted, refined: bool, seed: int) -> Found:
+    unmixing, groups = _independent_groups(white, start, refined)
+    gaussian = non_gaussianity(unmixing @ white) < 1
     gaussian[[i for group in groups if len(group) > 1 for i in group]] = False
     # Any rotation of the Gaussian directions is as good, so a split among them would be arbitrary.
-    pooled = join(groups, [np.flatnonzero(gaussian).tolist()] if gaussian.any() else [])
+    pooled = join(groups, np.flatnonzero(gaussian))
     sizes = sorted(map(len, pooled))
-    if wanted is None or (
-        len(sizes) == wanted if isinstance(wanted, int) else sizes == sorted(wanted)
-    ):
-        groups = pooled
-    else:
-        blocks = groups
-        groups = regroup(unmixing @ sample, blocks, wanted, seed)
-        if refined:
-            unmixing = refine(sample, unmixing, groups, ROUGH)
-            groups = regroup(unmixing @ sample, blocks, wanted, seed)
-    unmixing = refine(white, unmixing, groups, FINE) if refined else whiten_groups(unmixing, groups)
-    signals = unmixing @ sample
-    gaussian &= looks_gaussian(signals)
-    return Separation(unmixing, groups, dependence_matrix(signals), gaussian)
+    if wanted is None or (len(sizes) if isinstance(wanted, int) else sizes) == wanted:
+        return unmixing, pooled, gaussian
+    return unmixing, regroup(unmixing @ white, groups, wanted, seed), gaussian
+
+
+def _overlap(first: np.ndarray, second: np.ndarray) -> float:
+    """The summed squared correlations of two white groups, over the size of the larger."""
+    return np.square(first @ second.T).sum() / max(len(first), len(second))
+
+
+def stability(
+    white: np.ndarray, unmixing: np.ndarray, groups: Groups, wanted: Wanted, seed: int
+) -> np.ndarray:
+    """(groups,) the least overlap among each group and its best match in each half of the rows.
+
+    Each half runs ICA from the fit's unmixing, and forms its groups anew.
+    """
+    spans, matches = [unmixing[group] for group in groups], []
+    for half in np.array_split(dithered(unmixing @ white, 1e-3), 2, axis=1):
+        half, whitener, _ = whiten(half)
+        start = fast_ica(half, seed, whiten=False, max_iter=30, w_init=np.eye(len(half)))
+        refit, regrouped, _ = _group(half, start, wanted, False, seed)
+        refit = whiten_groups(refit @ whitener @ unmixing, regrouped)
+        found = [refit[group] for group in regrouped]
+        matches.append([max(found, key=partial(_overlap, span)) for span in spans])
+    trios = zip(spans, *matches, strict=True)
+    return np.array([min(_overlap(a, b), _overlap(a, c), _overlap(b, c), 1) for a, b, c in trios])
+
+
+def separate(white: np.ndarray, wanted: Wanted, refined: bool, seed: int) -> Found:
+    """Unmix (D, rows) white signals. Only the last refinement sees all rows."""
+    sample = subsample(white, SEARCH_ROWS)
+    start = fast_ica(sample.astype(np.float32), seed, whiten=False, max_iter=300)
+    unmixing, groups, gaussian = _group(sample, start, wanted, refined, seed)
+    unmixing = refine(white, unmixing, groups, True) if refined else whiten_groups(unmixing, groups)
+    return unmixing, groups, gaussian & (non_gaussianity(unmixing @ sample) < 1)

@@ -1,22 +1,21 @@
 """Small operations on (components, rows) signals and on partitions of their components."""
 
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 Groups = list[list[int]]
 
-# Detail finer than this share of the spread is hidden from ranks. Otherwise the order of tied
+# Detail finer than this share of a deviation is hidden from ranks. Otherwise the order of tied
 # values, as discrete sources have, would be set by the faintest leak from other components.
-_DITHER = 0.12
+_DITHER = 0.2
+# Groups are settled on this many rows.
+SEARCH_ROWS = 20_000
 
 
 def consecutive(sizes: Sequence[int]) -> Groups:
-    return [
-        list(range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)
-    ]
+    return [list(range(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
 def from_labels(labels: np.ndarray) -> Groups:
@@ -28,12 +27,10 @@ def to_labels(groups: Groups) -> np.ndarray:
     return labels[np.argsort(np.concatenate(groups))]
 
 
-def join(groups: Groups, links: Iterable[Sequence[int]]) -> Groups:
-    """The groups, with any merged that a link (a set of components) reaches across."""
-    adjacent = np.eye(sum(map(len, groups)), dtype=bool)
-    for members in (*groups, *links):
-        adjacent[members[0], members] = True
-    return from_labels(connected_components(adjacent, directed=False)[1])
+def join(groups: Groups, members: np.ndarray) -> Groups:
+    """The groups, with those merged that hold any of ``members``."""
+    labels = to_labels(groups)
+    return from_labels(np.where(np.isin(labels, labels[members]), -1, labels))
 
 
 def subsample(signals: np.ndarray, limit: int) -> np.ndarray:
@@ -44,7 +41,7 @@ def subsample(signals: np.ndarray, limit: int) -> np.ndarray:
     return signals.take(np.sort(rows), axis=1)
 
 
-def dithered(signals: np.ndarray, deviation: float) -> np.ndarray:
+def dithered(signals: np.ndarray, deviation: float = _DITHER) -> np.ndarray:
     """The signals plus Gaussian noise that is the same at every call."""
     # A seed that no caller is likely to have drawn the data itself from.
     noise = np.random.default_rng(0x15A_D17E).normal(0, deviation, signals.shape)
@@ -53,9 +50,7 @@ def dithered(signals: np.ndarray, deviation: float) -> np.ndarray:
 
 def ranks(signals: np.ndarray) -> np.ndarray:
     """Each row's place in (0, 1) within each component."""
-    # The mean magnitude, as heavy tails would inflate a deviation.
-    signals = signals / np.abs(signals).mean(axis=1, keepdims=True)
     places = np.empty(signals.shape)
     levels = (np.arange(signals.shape[1]) + 0.5) / signals.shape[1]
-    np.put_along_axis(places, np.argsort(dithered(signals, _DITHER), axis=1), levels, axis=1)
+    np.put_along_axis(places, np.argsort(dithered(signals), axis=1), levels, axis=1)
     return places

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import subspace_angles
+from scipy.signal import lfilter
 from sklearn.utils.estimator_checks import check_estimator
 
 import nmca_lightning
@@ -136,11 +137,90 @@ def test_says_when_gaussian_directions_cannot_be_separated(n_gaussian, caplog):
     assert error_of(isa, mixing, [2, n_gaussian]) < 0.03
 
 
+@pytest.mark.parametrize("kind", ["counts", "sparse"])
+def test_discrete_and_sparse_sources_stay_apart(kind):
+    rng, shape = np.random.default_rng(0), (3000, 6)
+    spikes = rng.normal(size=shape) * (rng.random(shape) < 0.05)
+    data, mixing = mixed(spikes if kind == "sparse" else rng.poisson(1, shape))
+    isa = ISA(random_state=0).fit(data)
+    assert error_of(isa, mixing, [1] * 6) < 0.005
+    assert not isa.unsure_.any()
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 1000), st.sampled_from([0, 0.5, 0.9]), st.sampled_from([0, 10, 1e4]))
+def test_time_structure_and_an_outlier_change_nothing(seed, pole, deviations):
+    data, mixing = mixed(lfilter([1], [1, -pole], letters(2000, seed=seed), axis=0))
+    data[seed] += deviations * data.std(axis=0)
+    isa = ISA(random_state=seed).fit(data)
+    assert isa.groups_ == [[0, 1], [2, 3]]
+    kept = np.delete(isa.transform(data), seed, axis=0)
+    truth = np.delete(np.linalg.solve(mixing, data.T).T, seed, axis=0)
+    angles = [
+        subspace_angles(kept[:, :2] - kept[:, :2].mean(0), t)
+        for t in np.hsplit(truth - truth.mean(0), 2)
+    ]
+    assert np.max(angles, axis=1).min() < 0.05
+    assert_allclose(isa.transform(data).std(axis=0), 1)
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_rhythms_are_unmixed_though_their_innovations_are_gaussian(noise):
+    waves = np.sin(np.outer(np.arange(3000), [0.1, 0.237, 0.0513]))
+    data, mixing = mixed(waves + np.random.default_rng(0).normal(0, noise, waves.shape))
+    assert error_of(ISA(random_state=0).fit(data), mixing, [1, 1, 1]) < 0.02
+
+
+@pytest.mark.parametrize("order", ["sorted", "held"])
+def test_rows_that_only_look_like_a_time_series(order):
+    sources = letters(2000)
+    rows = np.argsort(sources[:, 0]) if order == "sorted" else np.arange(2000).repeat(4)
+    data, mixing = mixed(sources[rows])
+    assert error_of(ISA(random_state=0).fit(data), mixing, [2, 2]) < 0.02
+
+
+def test_slow_gaussian_series_are_not_identifiable(caplog):
+    noise = np.random.default_rng(0).standard_normal((5000, 6))
+    isa = ISA(random_state=0).fit(mixed(lfilter([1], [1, -0.99], noise, axis=0))[0])
+    assert not isa.identifiable_ and isa.unsure_.tolist() == [True]
+    assert "no separation" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"sizes": [2, 2]}, {"n_subspaces": 2}])
+def test_channels_beyond_the_sources_are_left_out(options, caplog):
+    data, mixing = mixed(letters(2000), n_channels=12)
+    data += np.random.default_rng(1).normal(0, 0.1, data.shape)
+    isa = ISA(**options, random_state=0).fit(data)
+    assert error_of(isa, mixing, [2, 2]) < 0.02
+    assert "kept the 4 strongest of 12" in caplog.text
+    assert np.std(isa.inverse_transform(isa.transform(data)) - data) < 0.1
+    assert len(ISA(n_components=12, refine=False).fit(data).components_) == 12
+
+
+def test_weak_sources_are_not_taken_for_noise():
+    data = mixed(letters(2000, 8) * np.repeat([100, 1], [2, 6]))[0]
+    assert ISA(random_state=0).fit(data).groups_ == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+def test_groups_that_change_between_halves_are_unsure(caplog):
+    rng = np.random.default_rng(0)
+    moving = rng.laplace(size=(4000, 2))
+    moving[2000:] = moving[2000:] @ [[0.8, 0.6], [-0.6, 0.8]]
+    data, mixing = mixed(np.hstack([letters(4000, 2), moving]))
+    isa = ISA(random_state=0).fit(data)
+    steady = np.array([np.abs(isa.components_[g] @ mixing[:, :2]).max() > 0.5 for g in isa.groups_])
+    assert_array_equal(isa.unsure_, ~steady)
+    assert isa.stability_[~steady].max() < 0.8 < 0.95 < isa.stability_[steady].item()
+    assert f"groups {np.flatnonzero(~steady).tolist()} are unsure" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("options", "data", "message"),
     [
         ({"sizes": [2, 3]}, letters(), "add up to 5, but the data has 4"),
         ({"sizes": [4, 0]}, letters(), "positive whole numbers"),
+        ({"sizes": []}, letters(), "positive whole numbers"),
+        ({"sizes": [2, 1], "n_components": 4}, letters(), "add up to 3, but the data has 4"),
         ({"sizes": 4}, letters(), "must be a list"),
         ({"sizes": [2, 2], "n_subspaces": 3}, letters(), "sizes lists 2"),
         ({"n_subspaces": 5}, letters(), "has 4 components"),
@@ -230,3 +310,24 @@ def test_a_slow_fit_shows_progress_unless_told_not_to(screen, monkeypatch, shown
     isa = ISA(refine=False, progress=shown).fit(data)
     assert_allclose(isa.transform(data), np.linalg.solve(isa.mixing_, (data - data.mean(0)).T).T)
     assert bool(stderr.getvalue()) == shown
+
+
+@pytest.mark.filterwarnings("error")
+@settings(max_examples=25)
+@given(st.integers(0, 10_000), st.integers(15, 300), st.integers(1, 5), st.booleans())
+def test_odd_columns_give_a_finite_and_invertible_fit(seed, n_rows, width, counted):
+    rng, steps = np.random.default_rng(seed), np.arange(n_rows)
+    kinds = [
+        steps,
+        steps % 2,
+        steps == 3,
+        steps > n_rows // 2,
+        np.sin(steps),
+        rng.standard_cauchy(n_rows),
+        rng.normal(size=n_rows).cumsum(),
+        rng.random(n_rows),
+    ]
+    data = rng.permutation(kinds)[:width].T
+    isa = ISA(n_subspaces=min(width, 2) if counted else None, random_state=0).fit(data)
+    assert_allclose(isa.inverse_transform(isa.transform(data)), data, atol=1e-4)
+    assert ((isa.stability_ >= 0) & (isa.stability_ <= 1)).all()

@@ -6,13 +6,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.linalg import block_diag
+from scipy.signal import lfilter
 
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.errors import InputError
 from nmca_lightning.isa.amari import amari_index
-from nmca_lightning.isa.dependence import pairwise
-from nmca_lightning.isa.entropy import joint_entropy, marginal_entropies
+from nmca_lightning.isa.dependence import non_gaussianity, pairwise
+from nmca_lightning.isa.ica import marginal_entropies
 from nmca_lightning.isa.mixture import fit_mixture
+from nmca_lightning.isa.preparation import innovations, whiten
 from nmca_lightning.isa.scores import fit_score
 from nmca_lightning.isa.sources import draw_source_set
 from nmca_lightning.metrics import AmariIndex
@@ -44,20 +46,49 @@ def test_amari_index_refuses_blocks_that_do_not_fit(found):
         amari_index(np.eye(4), [2, 2], found)
 
 
-def test_entropies_match_the_gaussians():
-    x, noise, other = np.random.default_rng(0).standard_normal((3, 20_000))
-    assert marginal_entropies(x[None]) == pytest.approx(stats.norm.entropy(), abs=0.01)
-    entropy = joint_entropy(np.array([x, 0.8 * x + 0.6 * noise, other]))
-    assert entropy((0, 1)) == pytest.approx(np.log(0.6), abs=0.06)
-    assert entropy((0, 2)) == pytest.approx(0, abs=0.06)
+def test_entropy_matches_the_gaussians():
+    x = np.random.default_rng(0).standard_normal((1, 20_000))
+    assert marginal_entropies(x) == pytest.approx(stats.norm.entropy(), abs=0.01)
+
+
+@pytest.mark.parametrize("poles", [[], [0.9], [0.8, -0.5]])
+def test_innovations_undo_an_autoregression(poles):
+    rng = np.random.default_rng(0)
+    shocks, mixing = rng.laplace(size=(3, 5000)), rng.standard_normal((3, 3))
+    series = mixing @ lfilter([1], np.atleast_1d(np.poly(poles)), shocks)
+    found = np.linalg.solve(mixing, innovations(series, np.zeros(5000, dtype=bool)))
+    assert np.std(found - shocks[:, len(poles) :]) < 0.06 * shocks.std()
+
+
+@given(st.integers(0, 1000), st.floats(1.5, 5))
+def test_an_outlier_does_not_sway_the_whitening(seed, exponent):
+    rng = np.random.default_rng(seed)
+    clean = rng.uniform(-1, 1, (4, 2000))
+    spoiled = clean.copy()
+    spoiled[:, 7] = 10**exponent * rng.choice([-1, 1], 4)
+    _, whitener, outliers = whiten(spoiled)
+    assert np.flatnonzero(outliers).tolist() == [7]
+    assert_allclose(np.cov(whitener @ clean), np.eye(4), atol=0.05)
+
+
+def test_a_leak_between_discrete_sources_is_not_dependence():
+    counts = np.random.default_rng(0).poisson(1, (2, 20_000)) - 1.0
+    assert not pairwise(np.array([[1, 0.04], [-0.04, 1]]) @ counts)[1][0, 1]
+
+
+def test_slow_noise_is_gaussian_and_bursts_are_not():
+    noise = np.random.default_rng(0).standard_normal((2, 5000))
+    signals = [lfilter([1], [1, -0.99], noise[0]), noise[1] * np.repeat([1, 3], 2500)]
+    slow, bursts = non_gaussianity(stats.zscore(signals, axis=1))
+    assert slow < 1 < bursts
 
 
 def test_score_matches_students():
     points = stats.multivariate_t(shape=0.6 * np.eye(2), df=5, seed=0).rvs(10_000).T
     truth = 7 * points / (3 + np.square(points).sum(axis=0))
-    score = fit_score(points, fit_mixture(points, None, grow=True))
+    score, information = fit_score(points, fit_mixture(points))
     assert np.std(score(points) - truth) < 0.1 * truth.std()
-    assert_allclose(score.information, np.cov(truth), atol=0.1)
+    assert_allclose(information, np.cov(truth), atol=0.1)
 
 
 def test_slow_independent_signals_are_not_dependent():
