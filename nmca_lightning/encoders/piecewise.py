@@ -60,4 +60,7 @@ def piecewise_linear(x: Tensor, units: Tensor) -> Tensor:
         x: (channels, rows).
         units: (3, channels, units) the weights, biases and output weights.
     """
+    if torch.compiler.is_exporting():
+        weight, bias, out = units[:, :, None]
+        return ((weight * x[..., None] + bias).relu() * out).sum(dim=2)
     return _PiecewiseLinear.apply(x.to(units.dtype).contiguous(), units)

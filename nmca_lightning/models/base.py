@@ -17,6 +17,7 @@ from nmca_lightning.encoders.registry import per_view
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import checkpoints
 from nmca_lightning.models.checks import check_source, check_trainer, check_training_rows
+from nmca_lightning.networks import export
 from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.networks.preparation import Preparation
 from nmca_lightning.networks.record import Record
@@ -215,6 +216,15 @@ class MultiviewModel(LightningModule):
     def save(self, path: str | Path) -> None:
         """Write a checkpoint for ``load``. It predicts, but has no optimiser to resume with."""
         checkpoints.save(self, path)
+
+    def to_onnx(self, file_path: Any = None, input_sample: Any = None, **options: Any) -> Any:
+        """As Lightning's, for any number of rows. ``input_sample`` is a list of the views."""
+        views: Any = self.example_input_array if input_sample is None else input_sample
+        if views is None:
+            views = [torch.ones(2, *(size or 2 for size in shape)) for shape in self.view_shapes]
+        return export.to_onnx(
+            self.predictor, file_path, views[0] if len(views) == 1 else views, **options
+        )
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -107,9 +107,14 @@ class KernelFeatures(Fitted, ViewNetwork):
         self.set(landmarks=sample, rate=rate, whitener=axes * variances.clamp_min(1e-5).rsqrt())
 
     def _kernel_times(self, prepared: Tensor, mixing: Tensor) -> Tensor:
-        blocks = in_blocks(prepared.flatten(1), 512)
-        distances = (torch.cdist(block, self["landmarks"]) for block in blocks)
-        return torch.cat([(d * d).mul_(-self["rate"]).exp_() @ mixing for d in distances])
+        landmarks, rate = self["landmarks"], self["rate"]
+        own = -rate * landmarks.square().sum(dim=1)
+
+        def kernel(block: Tensor) -> Tensor:
+            exponents = (block @ (2 * rate * landmarks.T)).add_(own)
+            return exponents.sub_(rate * block.square().sum(dim=1, keepdim=True)).exp_()
+
+        return torch.cat([kernel(block) @ mixing for block in in_blocks(prepared.flatten(1), 512)])
 
     def features(self, prepared: Tensor) -> Tensor:
         return self._kernel_times(prepared, self["whitener"])

@@ -116,7 +116,7 @@ class ChannelCurves(_WithFactors):
 
     def set(self, **tensors: Tensor) -> None:
         super().set(**tensors)
-        vars(self).pop("linearizer", None)
+        vars(self).pop("_linearizer", None)
 
     def adopt(self, linearizer: Linearizer) -> None:
         curves, sensors = linearizer.curves, linearizer.sensors
@@ -126,8 +126,16 @@ class ChannelCurves(_WithFactors):
             knots, coefficients = sensors.response.basis.knots, sensors.response.coefficients
             self.set(response_knots=knots, response=coefficients, sensor_noise=sensors.noise)
 
-    @cached_property
+    @property
     def linearizer(self) -> Linearizer:
+        # What is cached during an export would hold its stand-ins for tensors.
+        return self._make_linearizer() if torch.compiler.is_exporting() else self._linearizer
+
+    @cached_property
+    def _linearizer(self) -> Linearizer:
+        return self._make_linearizer()
+
+    def _make_linearizer(self) -> Linearizer:
         curves, sensors = Curves(Basis(self["knots"]), self["coefficients"]), None
         if self["response"].numel():
             response = Curves(Basis(self["response_knots"]), self["response"])
