@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from lightning import Callback
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.common import heading, mean_correlation, row, scratch, timed
 from benchmarks.peers import DeepPeer, StepClock, peer_grids
@@ -21,7 +23,8 @@ from nmca_lightning import models, read_views
 from nmca_lightning.cli.main import main as command_line
 from nmca_lightning.datamodules import ArrayViews, Digits, NoisyMNIST, Synthetic
 from nmca_lightning.metrics import ClusteringAccuracy
-from nmca_lightning.training.trainers import fit_quietly
+from nmca_lightning.training import quiet_lightning
+from nmca_lightning.training.trainers import fit_quietly, make_trainer
 
 K = 10
 # The MATLAB files to cluster, each with its variable of labels.
@@ -276,4 +279,44 @@ def kills(count: int = 20, seed: int = 0):
             print(f"run {index}: resumed from step {saved} of {expected['step']}, identical")
 
 
-COMMANDS = [deep, clustering, mnist, processes, kills]
+def updates(rows: int = 1_000_000, steps: int = 1000):
+    """The steps on which U is solved, and its share of the training time."""
+
+    class Timed(models.NMCA):
+        def on_train_start(self):
+            super().on_train_start()
+            self.solves, self.began = {}, time.process_time()
+
+        def update_target(self, *arguments):
+            self.solves[self.global_step] = timed(super().update_target, *arguments)[1]
+
+    heading("Batch", "Steps between updates", "Share of the time")
+    for batch in (128, 1000):
+        data = Synthetic(rows, n_held_out=500, batch_size=batch)
+        model = Timed(data.view_shapes, 2, random_start=True)
+        fit_quietly(model, data, max_steps=steps, enable_progress_bar=False)
+        share = sum(model.solves.values()) / (time.process_time() - model.began)
+        row(batch, set(np.diff([*model.solves]).tolist()), share)
+
+
+def loaders(seeds: int = 3, steps: int = 400):
+    """NMCA's test correlation on the digits, through our DataModule and through DataLoaders."""
+    found = defaultdict(list)
+    for seed, route in product(range(seeds), ("Digits", "DataLoader")):
+        torch.manual_seed(seed)
+        data = Digits(["fou", "kar"], seed=seed)
+        train, val, test = (data.rows(name).take().views for name in ("train", "val", "test"))
+        own = [
+            DataLoader(TensorDataset(*views), 128, shuffle=views is train) for views in (train, val)
+        ]
+        model = models.NMCA(data.view_shapes, 5, hidden=[128])
+        with quiet_lightning():
+            trainer = make_trainer({"max_steps": steps, "enable_progress_bar": False})
+            trainer.fit(model, *([data] if route == "Digits" else own))
+        found[route].append(mean_correlation([view.detach() for view in model(test)]))
+    heading("Route", "Mean", "Deviation")
+    for route, scores in found.items():
+        row(route, np.mean(scores), np.std(scores, ddof=1))
+
+
+COMMANDS = [updates, loaders, deep, clustering, mnist, processes, kills]

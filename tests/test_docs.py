@@ -21,7 +21,7 @@ from nmca_lightning.datamodules import Digits
 from nmca_lightning.views import pair_views
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 PLUGIN = ROOT / "examples/gated_encoder"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 MAX_STEPS = 3
