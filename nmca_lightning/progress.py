@@ -19,7 +19,8 @@ class Progress:
     """Names a piece of work on stderr once it has taken two seconds.
 
     Nested pieces share the line and the clock of the outermost. A terminal has that line redrawn
-    and finally erased; a pipe or a file gets a plain one every ten seconds.
+    and finally erased; a pipe or a file gets a plain one every ten seconds. tqdm would not do, as
+    it draws only when it is updated, and a read or a solve is one long call.
 
     Args:
         shown: False also hides all the work inside this piece.

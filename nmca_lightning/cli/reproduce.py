@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.outputs.atomic import atomic_write
-from nmca_lightning.reproduce.plan import Plan
+from nmca_lightning.reproduce.plan import Schedule
 from nmca_lightning.reproduce.render import composite_curves, markdown
 from nmca_lightning.reproduce.runner import run_plan
 from nmca_lightning.reproduce.store import Store
@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _plan(args: argparse.Namespace) -> Plan:
+def _plan(args: argparse.Namespace) -> Schedule:
     table, data = TABLES[args.table], {}
     if table.task == "faces":
         root = args.data or Path("data/mmfaces")
@@ -60,7 +60,7 @@ def _plan(args: argparse.Namespace) -> Plan:
     seeds = args.seeds if args.seeds is not None else 1 if args.quick else table.seeds
     trained_seeds = seeds if args.trained_seeds is None else args.trained_seeds
     steps = _QUICK_STEPS if args.quick and args.steps is None else args.steps
-    return Plan(table, seeds, trained_seeds, steps, args.methods, args.columns, data)
+    return Schedule(table, seeds, trained_seeds, steps, args.methods, args.columns, data)
 
 
 def run() -> None:

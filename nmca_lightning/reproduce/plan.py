@@ -8,12 +8,12 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.models.catalog import model_class
 from nmca_lightning.models.gradient import GradientModel
 from nmca_lightning.reproduce.methods import Method
-from nmca_lightning.reproduce.tables import Table
+from nmca_lightning.reproduce.tables import PaperTable
 from nmca_lightning.reproduce.trials import Trial
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """How much of a table to run.
 
     Attributes:
@@ -25,7 +25,7 @@ class Plan:
         data: Further arguments of the DataModule.
     """
 
-    table: Table
+    table: PaperTable
     seeds: int
     trained_seeds: int
     steps: int | None = None

@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from nmca_lightning.plots.layout import panels
-from nmca_lightning.reproduce.plan import Plan
+from nmca_lightning.reproduce.plan import Schedule
 from nmca_lightning.reproduce.store import Store
 from nmca_lightning.reproduce.trials import Result
 
 
-def _results(plan: Plan, store: Store, name: str) -> list[list[Result]]:
+def _results(plan: Schedule, store: Store, name: str) -> list[list[Result]]:
     """The row's finished results for each column."""
     return [[result for trial in cell if (result := store.get(trial))] for cell in plan.cells(name)]
 
@@ -39,7 +39,7 @@ def _cell(results: Sequence[Result], score: str, decimals: int | None, n_seeds: 
     return text.strip()
 
 
-def markdown(plan: Plan, store: Store) -> str:
+def markdown(plan: Schedule, store: Store) -> str:
     """Mean ± sample deviation over seeds, with the paper's mean in brackets where it has one."""
     table = plan.table
     lines = [["Method", "Seeds", *(column.label for column in table.columns)]]
@@ -72,7 +72,7 @@ def markdown(plan: Plan, store: Store) -> str:
     return f"{table.title}\n\n{body}\n\n{legend}\n"
 
 
-def composite_curves(plan: Plan, store: Store) -> Figure:
+def composite_curves(plan: Schedule, store: Store) -> Figure:
     """For the first seed and channel: the distortion, and each NMCA's curve applied after it."""
     figure, axes = panels(len(plan.table.columns), per_row=5, size=(2.6, 2.8))
     rows = {name: row for name, row in plan.rows.items() if row.model in ("nmca", "spline")}

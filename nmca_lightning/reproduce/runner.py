@@ -3,12 +3,12 @@
 from tqdm import tqdm
 
 from nmca_lightning.progress import Progress
-from nmca_lightning.reproduce.plan import Plan
+from nmca_lightning.reproduce.plan import Schedule
 from nmca_lightning.reproduce.store import Store
 from nmca_lightning.reproduce.trials import run_trial
 
 
-def run_plan(plan: Plan, store: Store, progress: bool = False) -> None:
+def run_plan(plan: Schedule, store: Store, progress: bool = False) -> None:
     """Seed by seed, so that an interrupted run can already fill a table with fewer seeds."""
     jobs = {
         store.path(trial): (trial, f"{name}, {column.label}, seed {trial.seed}")

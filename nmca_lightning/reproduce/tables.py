@@ -28,7 +28,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class PaperTable:
     """Methods by settings.
 
     Attributes:
@@ -51,8 +51,8 @@ def _simulated(label: str, score: str = "training", **changes: Any) -> Column:
     return Column(label, score, data, {"n_components": data["n_components"]})
 
 
-def _dist_table(title: str, columns: list[Column], **published: Sequence[float]) -> Table:
-    return Table(title, "synthetic", methods.SIMULATED, columns, published)
+def _dist_table(title: str, columns: list[Column], **published: Sequence[float]) -> PaperTable:
+    return PaperTable(title, "synthetic", methods.SIMULATED, columns, published)
 
 
 def _network(*hidden: int) -> Column:
@@ -79,7 +79,7 @@ _WEAK = {"paper": 0.064, "dcca": 0.999, "dccae": 0.998, "kcca": 0.999, "cca": 0.
 _DIGIT_VIEWS = ["fou", "kar", "zer"]
 
 TABLES = {
-    "1": Table(
+    "1": PaperTable(
         "Table I: dist on the paper's simulation",
         "synthetic",
         methods.SIMULATED | methods.ABLATIONS,
@@ -102,7 +102,7 @@ TABLES = {
         [_simulated(f"K = {k}", n_components=k) for k in (1, 2, 3, 4)],
         paper=(0.032, 0.016, 0.015, 0.015),
     ),
-    "6": Table(
+    "6": PaperTable(
         "Table VI: classification error (%) on the face data, as the mean of EEG's and MEG's",
         "faces",
         methods.REAL,
@@ -123,7 +123,7 @@ TABLES = {
         seeds=5,
         decimals=1,
     ),
-    "7": Table(
+    "7": PaperTable(
         "Table VII: spectral clustering accuracy (%) of each view of the test digits",
         "digits",
         methods.REAL | methods.MANY_VIEWS,
@@ -153,7 +153,7 @@ TABLES = {
         ],
         paper=(0.011, 0.014, 0.019, 0.158, 0.345),
     ),
-    "isa": Table(
+    "isa": PaperTable(
         "The separation theorem: Amari index on 2,000 rows of each class of sources",
         "isa",
         methods.ISA,

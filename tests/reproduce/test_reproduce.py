@@ -19,7 +19,7 @@ from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.models.catalog import model_class
 from nmca_lightning.reproduce import runner, store, trials
-from nmca_lightning.reproduce.plan import Plan
+from nmca_lightning.reproduce.plan import Schedule
 from nmca_lightning.reproduce.tables import TABLES
 
 
@@ -127,7 +127,7 @@ def test_the_theorem_holds_for_a_class_that_it_covers(nmca):
 
 @pytest.mark.parametrize("name", [name for name in TABLES if name != "isa"])
 def test_every_cell_has_arguments_that_its_model_takes(name):
-    plan = Plan(TABLES[name], 1, 1)
+    plan = Schedule(TABLES[name], 1, 1)
     for trial in [t for row in plan.rows for cell in plan.cells(row) for t in cell if t.model]:
         model_class(trial.model)([5, 5], **trial.options)
 
