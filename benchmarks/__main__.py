@@ -8,6 +8,7 @@ from importlib import import_module
 TOPICS = {
     "accuracy": "error against known sources, and held-out correlation on real data",
     "evidence": "false findings, power and the choice of K",
+    "results": "variance explained, sparse weights, intervals and scikit-learn's checks",
     "isa": "Independent Subspace Analysis",
     "speed": "steps, fits and predictions beside their peers",
     "reading": "reading and writing files",

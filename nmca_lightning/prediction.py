@@ -129,7 +129,8 @@ class ViewPredictor:
 
     Ridge regression maps the others' linearized channels to the target's, and a fitted curve
     leads back to its units. Each channel blends that with ridge regression on the raw channels.
-    Penalties and blends are cross-validated on ``rows``, none of which are kept.
+    Penalties and blends are cross-validated on ``rows``, none of which are kept. A prediction
+    stays within the range that its channel has there.
 
     Args:
         model: A fitted model, with any unmixing already set.
@@ -143,6 +144,7 @@ class ViewPredictor:
         views, folds = in_float64(sample.take().views), sample.folds().numpy()
         raw, straight = flat_arrays(views), linearized_arrays(model, views)
         self._axes = [(_Axes(a), _Axes(b)) for a, b in zip(raw, straight, strict=True)]
+        self._limits = [(np.fmin.reduce(view), np.fmax.reduce(view)) for view in raw]
         self._covariates = _Axes(self._terms(views))
         features, components = self._features(views)
         present = ~np.isnan(components[..., 0])
@@ -234,4 +236,9 @@ class ViewPredictor:
         values = np.where(
             usable[:, None], scale.mean + scale.deviation * regression(inputs), np.nan
         )
+        values = values.clip(*self._limits[index])
         return values.reshape(-1, *self.model.shapes[index])
+
+
+# All that a saved ``ViewPredictor`` is made of.
+CLASSES = (ViewPredictor, _Axes, _Link, _Regression, _Ridge)

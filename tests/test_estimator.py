@@ -179,10 +179,10 @@ def test_data_frames_bring_their_column_names(views):
     model = small("cca").fit(frames)
     assert [list(names) for names in model.feature_names_in_] == [list(f) for f in frames]
     assert_allclose(model.shared(frames), small("cca").fit(views).shared(views), atol=1e-10)
-    with pytest.raises(InputError, match="fitted order"):
-        model.transform([frames[0].iloc[:, ::-1], None, None])
-    with pytest.raises(InputError, match=r"lacks channels.*c0"):
-        model.transform([frames[0].rename(columns={"c0": "other"}), None, None])
+    shuffled = [frame.iloc[:, ::-1].assign(extra=1.0) for frame in frames]
+    assert_array_equal(model.shared(shuffled), model.shared(frames))
+    with pytest.raises(InputError, match=r"none of the model's channels.*c0"):
+        model.transform([frames[0].add_prefix("other"), None, None])
     assert not hasattr(model.fit(views), "feature_names_in_")
 
 

@@ -26,14 +26,14 @@ class ComponentWriter(Callback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
         source, self._waiting = pl_module.feed.source, []
-        self._ids = None if source is None else source.data.row_ids
-        self._names = ["shared", *(pl_module.record.names if source is None else source.data.names)]
+        self._ids = None if source is None else source.to_predict.row_ids
+        self._names = ["shared", *(pl_module.record if source is None else source.to_predict).names]
         if source is None and trainer.world_size > 1:
             raise InputError(
                 "A DataLoader's rows have no ids to put them in order by; use one device"
             )
         if source is not None and trainer.is_global_zero:
-            self._begin(len(source.data))
+            self._begin(len(source.to_predict))
 
     def _begin(self, n_rows: int) -> None:
         self._table = self._open.enter_context(TableWriter(self.path, n_rows, self.overwrite))

@@ -29,7 +29,10 @@ from nmca_lightning.report import FILES, Analysis, write_results
 # Each class whose arguments become options, with its title in the help and those left out.
 _SPLIT = set(signature(MultiviewDataModule).parameters)
 _OFFERED: dict[type, tuple[str, set[str]]] = {
-    SharedComponents: ("The fit", {"model", "cv", "isa", "assess", "progress", "predictor"}),
+    SharedComponents: (
+        "The fit",
+        {"model", "cv", "isa", "assess", "progress", "predictor", "columns"},
+    ),
     ISA: (
         "Independent groups; either implies --isa",
         {"n_components", "refine", "random_state", "progress"},

@@ -23,6 +23,7 @@ class ViewSet:
         covariates: (rows,) columns by name, which every model removes. Those of objects are
             categorical.
         centres_groups: Whether models also remove each group's offset.
+        depth: For each view, whether models also remove what its rows' totals explain of it.
         sources: (rows, K) the true shared components. They too only score results.
         paired: Rising numbers of the rows that have two views or more; None if all do.
         joined: Whether the views' rows had to be rearranged to match their ids.
@@ -40,6 +41,7 @@ class ViewSet:
     paired: np.ndarray | None = None
     covariates: dict[str, np.ndarray] = field(default_factory=dict)
     centres_groups: bool = False
+    depth: tuple[bool, ...] = ()
     joined: bool = False
     caveats: tuple[str, ...] = ()
     objection: str | None = None

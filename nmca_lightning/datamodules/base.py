@@ -1,6 +1,7 @@
 """The base of every DataModule."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,8 @@ from nmca_lightning.data.splits import Split, Splitter
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.batches import OrderedBatches, TrainingBatches
 from nmca_lightning.errors import InputError
+from nmca_lightning.views.alignment import align_views
+from nmca_lightning.views.gather import PairedViews
 
 
 class MultiviewDataModule(LightningDataModule, ABC):
@@ -47,6 +50,20 @@ class MultiviewDataModule(LightningDataModule, ABC):
     def load(self) -> ViewSet:
         """Read or make the views, usually through ``pair_views``. Called once."""
 
+    def load_new(self) -> ViewSet:
+        """As ``load``, for a prediction, which one view is enough for."""
+        return self.data
+
+    def align(self, names: list[str], channels: list[Any], shapes: list[Any]) -> ViewSet:
+        """Set ``to_predict``: a model's views and channels, with NaN for those that are absent."""
+        data = align_views(PairedViews(self.load_new()), names, channels)
+        views = [
+            np.broadcast_to(np.float32("nan"), (len(data), *shape)) if view is None else view
+            for view, shape in zip(data.views, shapes, strict=True)
+        ]
+        self.to_predict = replace(data, views=views)
+        return self.to_predict
+
     def make_split(self) -> Split:
         """Choose each part's rows. Called once."""
         return self.split_rows(paired_rows(self.data))
@@ -69,6 +86,10 @@ class MultiviewDataModule(LightningDataModule, ABC):
     @cached_property
     def data(self) -> ViewSet:
         return self.load()
+
+    @cached_property
+    def to_predict(self) -> ViewSet:
+        return self.data
 
     @cached_property
     def split(self) -> Split:
@@ -109,7 +130,7 @@ class MultiviewDataModule(LightningDataModule, ABC):
         return OrderedBatches(self.rows("test"), self.trainer)
 
     def predict_dataloader(self) -> OrderedBatches:
-        return OrderedBatches(self.rows("all"), self.trainer)
+        return OrderedBatches(Rows(self.to_predict, np.arange(len(self.to_predict))), self.trainer)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         # Walking the batch costs a tenth of a fast step.

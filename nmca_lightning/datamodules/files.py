@@ -68,3 +68,6 @@ class FileViews(MultiviewDataModule):
 
     def load(self) -> ViewSet:
         return pair_views(self._read(min_views=1), min_views=1)
+
+    def load_new(self) -> ViewSet:
+        return vars(self).get("data") or self._read(min_views=0).data

@@ -1,5 +1,7 @@
 """From the tested candidates to the figures that the user sees."""
 
+from typing import Any
+
 import numpy as np
 
 from nmca_lightning.data.rows import Rows
@@ -22,7 +24,7 @@ _WIDEST_BASELINE = 100_000
 def _is_ridge_cca(model: MultiviewModel) -> bool:
     kinds = {own["kind"] for own in model.record.curves}
     return (isinstance(model, SplineNMCA) and kinds == {"linear"}) or (
-        type(model) is CCA and model.ridges is None
+        type(model) is CCA and model.ridges is None and not model.record.n_selected
     )
 
 
@@ -45,7 +47,7 @@ def _correlations(components: np.ndarray, plan: Plan) -> np.ndarray:
     return np.concatenate([run_tests(own, plan).correlations for own in each])
 
 
-def _as_final(model: MultiviewModel, candidates: Candidates, count: int) -> np.ndarray:
+def as_final(model: MultiviewModel, candidates: Candidates, count: int) -> np.ndarray:
     """(views, held-out rows, K) each fold's components, mixed to match the final model's.
 
     The mixture is fitted to the fold's training rows.
@@ -63,8 +65,12 @@ def _as_final(model: MultiviewModel, candidates: Candidates, count: int) -> np.n
     return np.hstack(parts)
 
 
-def gather_evidence(selection: Selection, rows: Rows, serial: bool) -> Evidence:
-    """The figures for a fit to ``rows``. Call it after any unmixing of the final model."""
+def gather_evidence(selection: Selection, rows: Rows, serial: bool, matched: Any) -> Evidence:
+    """The figures for a fit to ``rows``. Call it after any unmixing of the final model.
+
+    Args:
+        matched: The result of ``as_final``, if there are candidates and components.
+    """
     model, count, candidates = selection.model, selection.n_components, selection.candidates
     if candidates is None:
         blank, scheme = np.full(count, np.nan), "No rows could be held out."
@@ -81,7 +87,6 @@ def gather_evidence(selection: Selection, rows: Rows, serial: bool) -> Evidence:
         marks += [near_miss] if is_near else mark_components(candidates.held[..., :n], count)
     stability = unmixed = None
     if count:
-        matched = _as_final(model, candidates, count)
         if selection.is_refitted:
             final = np.hstack([components_of(model.predictor, held) for _, held in plan.folds])
             stability = _correlations(np.stack([consensus(matched), consensus(final)]), plan)

@@ -11,12 +11,12 @@ from nmca_lightning.data.viewset import component_names
 from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.numerics.columns import column_correlations
 
-_MAX_ROWS, _MIN_ROWS, _MAX_VALUES = 10_000, 500, 2**21
+_MAX_ROWS, _MIN_ROWS = 10_000, 500
 
 
-def bounded(rows: Rows) -> Rows:
+def bounded(rows: Rows, n_values: int = 2**21) -> Rows:
     """As many of ``rows`` as are cheap to hold at once."""
-    return rows.sample(min(_MAX_ROWS, max(_MIN_ROWS, _MAX_VALUES // rows.row_values)))
+    return rows.sample(min(_MAX_ROWS, max(_MIN_ROWS, n_values // rows.row_values)))
 
 
 def flat_arrays(views: Sequence[Any]) -> list[Any]:
@@ -29,14 +29,14 @@ def linearized_arrays(model: Predictor, views: Sequence[Any]) -> list[Any]:
 
 @torch.no_grad()
 def loadings(model: Predictor, rows: Rows) -> list[pd.DataFrame]:
-    """For each view, the (channels, K) correlations of its channels with the shared components.
+    """For each view, the (channels, K) correlations of its channels with its own components.
 
     Channels are linearized first, where the model can do that. The index holds their names.
     """
     views = in_float64(bounded(rows).take().views)
-    shared = model.shared(views).cpu().numpy()
-    columns = component_names(shared.shape[1])
+    components = flat_arrays(model(views))
+    found = map(column_correlations, linearized_arrays(model, views), components)
     return [
-        pd.DataFrame(column_correlations(view, shared), names, columns)
-        for view, names in zip(linearized_arrays(model, views), rows.data.channels, strict=True)
+        pd.DataFrame(own, names, component_names(own.shape[1]))
+        for own, names in zip(found, rows.data.channels, strict=True)
     ]

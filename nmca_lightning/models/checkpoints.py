@@ -165,8 +165,9 @@ def rebuild(kind: Any, checkpoint: dict[str, Any], given: dict[str, Any]) -> Any
     return model.eval()
 
 
-def save(model: Any, path: str | Path) -> None:
+def save(model: Any, path: str | Path, **extras: Any) -> None:
     checkpoint = {
+        **extras,
         "state_dict": model.state_dict(),
         "pytorch-lightning_version": lightning.__version__,
     }

@@ -53,6 +53,11 @@ def check_source(predictor: Predictor, record: Record, feed: Feed) -> None:
         raise InputError("This fit found no component, so there is nothing to score")
     if source is None or not record.data:
         return
+    if stage == "predict" and feed.direct:
+        data = source.align(record.names, record.channels, predictor.shapes)
+        check_shapes(predictor.shapes, data.views, data.names)
+        record.check_views(data)
+        return record.note_far_rows(data)
     if feed.direct:
         check_shapes(predictor.shapes, source.data.views, source.data.names)
     record.check_views(source.data)

@@ -14,6 +14,7 @@ from nmca_lightning.networks.fitted import KernelFeatures
 from nmca_lightning.numerics.moments import present
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.linear import Directions, RidgeChoice, fit_linear, fit_principal_axes
+from nmca_lightning.solvers.sparse import NSelected, checked_sizes
 
 LANDMARKS = 400
 _BANDWIDTH_ROWS = 4000
@@ -25,6 +26,7 @@ class CCA(ClosedFormModel):
     Args:
         ridge: Added to each channel's unit variance: one for all views, or one a view. By default
             each view's is chosen by cross-validation on the training rows.
+        n_selected: Channels with a weight in each component, or "auto": for all views or for each.
     """
 
     def __init__(
@@ -32,12 +34,14 @@ class CCA(ClosedFormModel):
         view_shapes: ViewShapes,
         n_components: int | None = None,
         ridge: float | list[float] | None = None,
+        n_selected: NSelected = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(view_shapes, n_components, **kwargs)
         self.ridges = None if ridge is None else per_view(ridge, len(self.widths), "ridges")
         if self.ridges is not None and min(self.ridges) < 0:
             raise InputError(f"ridge must be 0 or more, for all views or for each; got {ridge}")
+        self.record.n_selected = checked_sizes(n_selected, self.widths)
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
         fit = fit_linear(self.predictor.features, rows, self.n_components, self.ridges)
@@ -64,6 +68,8 @@ class KCCA(CCA):
         super().__init__(view_shapes, n_components, **kwargs)
         if n_landmarks <= self.n_components or (bandwidth is not None and bandwidth <= 0):
             raise InputError("KCCA needs more landmarks than components, and a positive bandwidth")
+        if self.record.n_selected:
+            raise InputError("KCCA mixes channels, so it takes no n_selected")
         self.n_landmarks = n_landmarks
         self.bandwidths: Sequence[float] = (0.5, 1.0, 2.0) if bandwidth is None else (bandwidth,)
         self.predictor.networks = nn.ModuleList(KernelFeatures(width) for width in self.widths)

@@ -10,6 +10,7 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.linear import Directions, fit_linear, pilot_rows
+from nmca_lightning.solvers.sparse import fit_sparse
 
 
 class ClosedFormModel(MultiviewModel):
@@ -41,6 +42,10 @@ class ClosedFormModel(MultiviewModel):
     def start(self, rows: Rows, progress: Progress) -> None:
         predictor = self.predictor
         learns_features = bool(predictor.preparation.curves) or not predictor.linearizes
+        if sizes := self.record.n_selected:
+            predictor.fit_adjustment(rows)
+            directions, _ = fit_sparse(predictor.features, rows, self.n_components, sizes)
+            return self._adopt(directions, rows, None)
         if not learns_features:
             predictor.fit_adjustment(rows)
         directions, held_out = self.solve(rows, progress)
@@ -53,6 +58,9 @@ class ClosedFormModel(MultiviewModel):
                 predictor.features, rows, self.n_components, getattr(self, "ridges", None)
             )
             directions, held_out = fit.directions, fit.held_out
+        self._adopt(directions, rows, held_out)
+
+    def _adopt(self, directions: Directions, rows: Rows, held_out: Tensor | None) -> None:
         self.predictor.set_heads(directions)
         sample = pilot_rows(rows)
         self.predictor.calibrate(sample.collect(self.predictor.aligned, dim=1), sample, held_out)

@@ -1,5 +1,7 @@
 """NMCA with a monotone spline for each channel."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from nmca_lightning.data.rows import Rows
@@ -10,7 +12,10 @@ from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.networks.preparation import Preparation
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.curves import SplineFit, fit_spline
+from nmca_lightning.solvers.factors import factor_rows
 from nmca_lightning.solvers.linear import Directions
+from nmca_lightning.solvers.sparse import NSelected, checked_sizes
+from nmca_lightning.solvers.starts import fixed_curves, log_rates
 
 
 def fit_curves(
@@ -26,20 +31,48 @@ def fit_curves(
     return fit
 
 
+def _fit_curves_for_selection(predictor: Predictor, rows: Rows, progress: Progress) -> None:
+    """Curves for sparse heads. A few channels among many cannot sway the contest of curves, and
+    outliers would decide which are selected, so ranks take the place of straight lines."""
+    ranks = {"kind": "ranks", "reason": "Ranks suit the selection of channels.", "paired": False}
+    record, sample = predictor.record, rows.sample(factor_rows(rows.row_values)).take().views
+    chosen = fit_curves(predictor, rows, progress).curves if rows.count > rows.row_values else []
+    record.curves = []
+    for index, (step, view) in enumerate(zip(predictor.preparation.curves, sample, strict=True)):
+        if chosen and chosen[index]["kind"] != "linear":
+            # A forward model would read every channel.
+            step.adopt(replace(step.linearizer, sensors=None))
+            record.curves.append(chosen[index])
+        else:
+            step.adopt(fixed_curves("ranks", view, log_rates(view)))
+            record.curves.append({**ranks, "not_tried": {}})
+
+
 class SplineNMCA(ClosedFormModel):
     """Equation 14 with strictly rising splines for f, which need no decoder to be invertible.
 
     Each view starts from its raw values, their logarithms, their ranks or a model of its sensors.
     Held-out rows choose among those, and decide how much further the curves are learned.
+
+    Args:
+        n_selected: Channels with a weight in each component, or "auto": for all views or for each.
     """
 
-    def __init__(self, view_shapes: ViewShapes, n_components: int | None = None) -> None:
+    def __init__(
+        self, view_shapes: ViewShapes, n_components: int | None = None, n_selected: NSelected = None
+    ) -> None:
         super().__init__(view_shapes, n_components)
         for index, shape in enumerate(self.view_shapes):
             if len(shape) > 1:
                 raise InputError(f"view{index} holds images; flatten them, or use NMCA or DCCA")
         self.predictor.preparation = Preparation.of_curves(self.widths)
+        self.record.n_selected = checked_sizes(n_selected, self.widths)
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
         fit = fit_curves(self.predictor, rows, progress)
         return fit.directions, fit.held_out
+
+    def start(self, rows: Rows, progress: Progress) -> None:
+        if self.record.n_selected:
+            _fit_curves_for_selection(self.predictor, rows, progress)
+        super().start(rows, progress)

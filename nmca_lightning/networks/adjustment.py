@@ -1,4 +1,4 @@
-"""Removing what covariates, and the offsets of groups, explain of a view."""
+"""Removing what covariates, depth of sequencing and the offsets of groups explain of a view."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -61,6 +61,44 @@ def covariate_terms(covariates: Sequence[dict[str, Any]], codes: Tensor) -> Tens
             # Large terms escape the ridge, which is there for the levels.
             terms.append(100 * torch.cat([x, cubes[:, :-1] - cubes[:, -1:]], dim=1))
     return torch.cat(terms, dim=1).double()
+
+
+def _log_totals(view: Tensor, means: Tensor) -> Tensor:
+    """(rows, 1) in units of the mean total. Missing cells are taken to hold their usual share."""
+    view = view.double()
+    expected = (~view.isnan() * means).sum(dim=1, keepdim=True)
+    return (view.nansum(dim=1, keepdim=True) / expected).clamp_min(1e-3).log()
+
+
+def describe_depths(rows: Rows) -> list[dict[str, Any] | None]:
+    """``Record.depths``. A view whose totals are all alike has nothing to remove."""
+    found: list[dict[str, Any] | None] = [None] * len(rows.data.depth)
+    for index in (index for index, wanted in enumerate(rows.data.depth) if wanted):
+        view = rows.sample(2000).take().views[index].double()
+        if view.ndim != 2 or (view < 0).any():
+            raise InputError(
+                f"depth needs a table of counts, which {rows.data.names[index]} is not"
+            )
+        means = view.nanmean(dim=0).nan_to_num()
+        totals = _log_totals(view, means)[:, 0]
+        if (known := totals[~totals.isnan()]).std() > 1e-3:
+            knots = known.quantile(torch.linspace(0, 1, 4, dtype=known.dtype)).unique()
+            found[index] = {"knots": knots.tolist(), "levels": [], "means": means.tolist()}
+    return found
+
+
+def view_terms(record: Record, index: int, views: Any) -> Tensor:
+    """(rows, terms) those of the covariates, and of the depth of view ``index`` of ``Views``."""
+    view, context = views[index], getattr(views, "context", None)
+    if context is None and record.covariates:
+        names = ", ".join(repr(covariate["name"]) for covariate in record.covariates)
+        raise InputError(f"This model removes the covariates {names}; pass them too")
+    codes = view.flatten(1)[:, :1] if context is None else context.to(view.device)
+    terms = covariate_terms(record.covariates, codes)
+    if not record.depths or (depth := record.depths[index]) is None:
+        return terms
+    totals = _log_totals(view, terms.new_tensor(depth["means"]))
+    return torch.cat([terms, covariate_terms([depth], totals)[:, 2:]], dim=1)
 
 
 def _powers(index: Tensor) -> Tensor:
@@ -144,21 +182,18 @@ class Adjustment(nn.ModuleList):
         limit = min(_MOST_ROWS, max(2000, _MOST_VALUES // rows.row_values))
         batch = rows.sample(limit).take()
         found = [own.flatten(1).cpu() for own in function(batch.views)]
-        terms, groups = covariate_terms(record.covariates, batch.context), batch.context[:, -1]
+        groups = batch.context[:, -1] if record.centres_groups else None
         self.resize(len(found))
-        for own, values in zip(cast(list[ViewAdjustment], self), found, strict=True):
-            has = ~values[:, 0].isnan()
-            has &= ~groups.isnan() | (not record.centres_groups)
-            own.fit(values[has], terms[has], groups[has] if record.centres_groups else None)
+        for index, own in enumerate(cast(list[ViewAdjustment], self)):
+            values, terms = found[index], view_terms(record, index, batch.views)
+            has = ~values[:, 0].isnan() & (True if groups is None else ~groups.isnan())
+            own.fit(values[has], terms[has], None if groups is None else groups[has])
 
-    def forward(self, index: int, values: Tensor, views: Any, covariates: Any) -> Tensor:
+    def forward(self, index: int, values: Tensor, views: Any, record: Record) -> Tensor:
         """View ``index``'s adjusted values, given the ``Views`` that they come from."""
         if not len(self):
             return values
-        if (context := getattr(views, "context", None)) is None and covariates:
-            names = ", ".join(repr(covariate["name"]) for covariate in covariates)
-            raise InputError(f"This model removes the covariates {names}; pass them too")
-        unknown = torch.full_like(values.flatten(1)[:, :1], torch.nan)
-        context = unknown if context is None else context.to(values.device)
-        terms = covariate_terms(covariates, context)
-        return self[index](values.flatten(1), terms, context[:, -1:]).view_as(values)
+        terms = view_terms(record, index, views).to(values.device)
+        context = getattr(views, "context", None)
+        groups = terms[:, :1] * torch.nan if context is None else context[:, -1:].to(values.device)
+        return self[index](values.flatten(1), terms, groups).view_as(values)

@@ -10,6 +10,7 @@ from nmca_lightning.data.rows import Rows
 from nmca_lightning.networks.predictor import CALIBRATION_ROWS, Predictor
 from nmca_lightning.solvers.linear import Directions, RidgeChoice, fit_linear
 from nmca_lightning.solvers.sharing import separate
+from nmca_lightning.solvers.sparse import fit_sparse
 
 
 @torch.no_grad()
@@ -22,7 +23,7 @@ def with_new_heads(
     """A copy whose heads are fitted to ``rows`` alone, as is its adjustment for covariates.
 
     Args:
-        n_components: How many ridge CCA is to find. None keeps the present heads.
+        n_components: How many ridge CCA, or sparse CCA, is to find. None keeps the present heads.
         ridges: By default chosen by cross-validation.
 
     Returns:
@@ -34,6 +35,10 @@ def with_new_heads(
     if n_components is not None:
         copy.fit_adjustment(rows)
         copy.n_components = n_components
+        if sizes := copy.record.n_selected:
+            directions, strengths = fit_sparse(copy.features, rows, n_components, sizes)
+            copy.set_heads(directions)
+            return copy, strengths
         if n_views == 2:
             fit = fit_linear(copy.features, rows, n_components, ridges)
         else:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from nmca_lightning.data.rows import Rows, Views
 from nmca_lightning.data.viewset import default_names
 from nmca_lightning.errors import InputError
-from nmca_lightning.networks.adjustment import Adjustment, describe_covariates
+from nmca_lightning.networks.adjustment import Adjustment, describe_covariates, describe_depths
 from nmca_lightning.networks.fitted import Affine, ViewNetwork
 from nmca_lightning.networks.fusion import Fusion
 from nmca_lightning.networks.preparation import Preparation
-from nmca_lightning.networks.record import Record, Shapes, check_shapes
+from nmca_lightning.networks.record import Record, Shapes, check_shapes, training_ranges
 from nmca_lightning.numerics.linalg import component_correlations
 from nmca_lightning.numerics.moments import blank_missing
 from nmca_lightning.solvers.linear import Directions
@@ -119,11 +119,11 @@ class Predictor(nn.Module):
     def prepared(self, index: int, views: Sequence[Any]) -> Tensor:
         """What view ``index``'s network reads."""
         prepared = self.preparation[index](views[index].to(self.device))
-        return self.input_adjustment(index, prepared, views, self.record.covariates)
+        return self.input_adjustment(index, prepared, views, self.record)
 
     def _features(self, index: int, views: Sequence[Any]) -> Tensor:
         features = self.networks[index].features(self.prepared(index, views)).double()
-        return self.adjustment(index, features, views, self.record.covariates)
+        return self.adjustment(index, features, views, self.record)
 
     def features(self, views: Sequence[Tensor]) -> list[Tensor]:
         """What each view's head reads: (rows, features) in float64, NaN in rows that lack it."""
@@ -202,9 +202,10 @@ class Predictor(nn.Module):
             record.check_covariates(data)
         else:
             record.covariates = describe_covariates(rows)
-            record.centres_groups = data.centres_groups
+            record.centres_groups, record.depths = data.centres_groups, describe_depths(rows)
             self.adjustment.resize(0)
         record.names, record.channels = data.names, data.channels
+        record.ranges = training_ranges(rows, self.shapes)
         record.n_found = record.groups = None
         self.unmixing.set(**Affine(self.n_components, self.n_components).tensors)
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import permutations
 from statistics import fmean
@@ -13,9 +14,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.streams import blocks
 from nmca_lightning.data.viewset import ViewSet, value_codes
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
+from nmca_lightning.numerics.columns import known_mean
 
 Shapes = Sequence[tuple[int | None, ...]]
 
@@ -35,6 +39,10 @@ class Record:
         curves: For each view, which kind of curve was chosen and why.
         covariates: The name, knots and levels of each covariate that the model removes.
         centres_groups: Whether it also removes each group's offset.
+        depths: For each view whose depth is removed, the knots of its log totals and its channels'
+            means. None for the other views.
+        n_selected: For sparse heads, each view's channels in a component; 0 for "auto".
+        ranges: Each table's least and greatest training values, by channel.
         view_weights: (views, K) each view's weight in ``shared``, if some components belong to only
             a few views. A column of zeros leaves that component to the fusion.
         encoder: What ``encoder="auto"`` stands for on tables.
@@ -53,10 +61,18 @@ class Record:
     curves: list[dict[str, Any]] = field(default_factory=list)
     covariates: list[dict[str, Any]] = field(default_factory=list)
     centres_groups: bool = False
+    depths: list[dict[str, Any] | None] = field(default_factory=list)
+    n_selected: list[int] | None = None
+    ranges: list[list[list[float]] | None] = field(default_factory=list)
     view_weights: list[list[float]] | None = None
     encoder: str = ""
     n_found: int | None = None
     groups: list[list[int]] | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copies share the lists that have an entry for each channel, and are never edited."""
+        memo |= {id(own): own for own in (self.channels, self.ranges, self.depths)}
+        return type(self)(**deepcopy(vars(self), memo))
 
     def to_tensor(self) -> Tensor:
         """JSON's bytes, since tools expect nothing but tensors in a ``state_dict``."""
@@ -73,7 +89,7 @@ class Record:
 
     @property
     def adjusts(self) -> bool:
-        return bool(self.covariates) or self.centres_groups
+        return bool(self.covariates) or self.centres_groups or any(self.depths)
 
     def check_covariates(self, data: ViewSet) -> None:
         known = [covariate["name"] for covariate in self.covariates]
@@ -106,6 +122,17 @@ class Record:
                 )
             raise InputError(f"{name} must have its channels in the fitted order: {some(known)}")
 
+    def note_far_rows(self, data: ViewSet) -> None:
+        """Name the rows whose components rest on curves that are extended far past their data."""
+        for name, view, limits in zip(data.names, data.views, self.ranges, strict=False):
+            if view is None or limits is None:
+                continue
+            if len(far := _far_rows(view, *np.array(limits))):
+                notify(
+                    f"{len(far):,} of {len(data):,} rows of {name} lie far outside the training "
+                    f"range, so their components are unreliable: {some(data.row_ids[far])}"
+                )
+
     def check_order(self, names: Sequence[str | None]) -> None:
         """Refuse a view whose name has the words that set another fitted view apart, and none of
         its own. Equal headers would let such a swap through."""
@@ -117,6 +144,33 @@ class Record:
                     f"{names[own]} is given as view {own + 1}, but the model was fitted to "
                     f"{', '.join(self.names)}, in that order. Reorder or rename the views"
                 )
+
+
+def training_ranges(rows: Rows, shapes: Shapes) -> list[list[list[float]] | None]:
+    """``Record.ranges``, from a bounded sample of the rows."""
+    found: dict[int, list[np.ndarray]] = {
+        index: [] for index, shape in enumerate(shapes) if len(shape) == 1 and shape[0]
+    }
+    for block in rows.sample(max(2000, 2**23 // rows.row_values)) if found else ():
+        for index, ends in found.items():
+            ends += [pick.reduce(block.views[index].numpy()) for pick in (np.fmin, np.fmax)]
+    return [
+        [pick.reduce(found[index]).tolist() for pick in (np.fmin, np.fmax)]
+        if index in found
+        else None
+        for index in range(len(shapes))
+    ]
+
+
+def _far_rows(view: Any, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The rows whose channels pass their limits, in root mean square, by half their range."""
+    widths, far = np.where(high > low, high - low, np.inf), [np.arange(0)]
+    floor, ceiling = low - widths / 2, high + widths / 2
+    for start, block in blocks(view):
+        rows = np.unique(np.flatnonzero((block < floor) | (block > ceiling)) // len(widths))
+        excess = (block[rows] - block[rows].clip(low, high)) / widths
+        far.append(start + rows[known_mean(np.square(excess).T) > 0.5**2])
+    return np.concatenate(far)
 
 
 def _words(name: str) -> set[str]:

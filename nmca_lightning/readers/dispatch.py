@@ -11,6 +11,12 @@ import numpy as np
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.progress import Progress
+from nmca_lightning.readers.annotated import (
+    AnnotatedFile,
+    read_anndata,
+    read_matrix_market,
+    read_mudata,
+)
 from nmca_lightning.readers.arrays import open_hdf5, open_matlab, open_npy, open_npz
 from nmca_lightning.readers.files import ArrayFile, TableFile
 from nmca_lightning.readers.meeg import is_recording, read_recordings
@@ -35,15 +41,45 @@ _ARRAY_READERS = {
     ".mat": (open_matlab, "a MATLAB file"),
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5"), (open_hdf5, "HDF5")),
 }
-_UNREAD = (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".ckpt", ".xls", ".ods", ".json")
+_ANNOTATED_READERS = {
+    ".h5ad": (read_anndata, "AnnData"),
+    ".h5mu": (read_mudata, "MuData"),
+    ".mtx": (read_matrix_market, "Matrix Market"),
+}
+_UNREAD = {
+    suffix: kind
+    for kind, suffixes in {
+        "a pickle, which could run code": ".pkl .pickle .joblib",
+        "a PyTorch file": ".pt .pth .ckpt",
+        "an R data file": ".rds .rda .rdata .qs",
+        "a Seurat object": ".h5seurat",
+        "a Loom file": ".loom",
+        "a BIOM table": ".biom",
+        "a QIIME 2 artifact": ".qza",
+        "a Zarr store": ".zarr",
+        "an Arrow file": ".feather .arrow",
+        "an SPSS, Stata or SAS file": ".sav .dta .sas7bdat .xpt",
+        "an Excel 97 or OpenDocument workbook": ".xls .ods",
+        "a flow cytometry file": ".fcs",
+        "a NIfTI image": ".nii",
+        "a NetCDF file": ".nc",
+        "JSON": ".json",
+    }.items()
+    for suffix in suffixes.split()
+}
 
 
-def _open(source: Source, options: Options, stack: ExitStack) -> TableFile | ArrayFile:
+def _open(source: Source, options: Options, stack: ExitStack) -> Any:
     if source.suffix in _UNREAD or is_recording(source):
         raise InputError(
-            f"Cannot read {source.path} as a table or array; save it as CSV, xlsx, Parquet, "
-            ".npy, .npz, .mat or HDF5"
+            f"Cannot read {source.path} as a table or array: it is "
+            f"{_UNREAD.get(source.suffix, 'a recording')}. Save it as CSV, xlsx, Parquet, .h5ad, "
+            ".h5mu, .mtx, .npy, .npz, .mat or HDF5"
         )
+    if source.suffix in _ANNOTATED_READERS:
+        reader, kind = _ANNOTATED_READERS[source.suffix]
+        with reading(source.path, kind):
+            return AnnotatedFile(reader(source.path))
     if source.suffix not in _ARRAY_READERS:
         return TableFile(_TABLE_READERS.get(source.suffix, read_text)(source, options))
     opener, kind = _ARRAY_READERS[source.suffix]
@@ -91,7 +127,8 @@ def read_views(
         decimal: ``"."`` or ``","``; found unaided by default.
         encoding: That of text files.
         stream_above_mb: A larger ``.npy``, HDF5 or MATLAB 7.3 array stays on disk.
-        min_views: Rows with fewer views are left out. Fitting needs two, predicting one.
+        min_views: Rows with fewer views are left out. Fitting needs two. With 0, as for a
+            prediction, one view is enough.
 
     Returns:
         A list of views. Each converts with ``numpy.asarray`` and has ``name``, ``channels`` and
@@ -133,7 +170,7 @@ def read_views(
         for source in sources:
             bar.detail = source.path.name
             found += files[source.path].views(source, several=len(sources) == 1)
-        if len(found) < 2:
+        if len(found) < (2 if min_views else 1):
             raise InputError(
                 f"{f'{sources[0]} is one view' if sources else 'There is nothing to read'}; give "
                 "two or more files, or parts of one, as in data.csv:a..c and data.csv:d..f"
@@ -144,7 +181,7 @@ def read_views(
         is_said = missing is not None and not marks
         columns = None if covariates is None else covariate_columns(covariates)
         said = codes or ([] if is_said else None)
-        data = gather(views, per_row, min_views, said, by_position, covariates=columns)
+        data = gather(views, per_row, min_views, said, by_position, None, min_views > 0, columns)
     if data.objection:
         notify(data.objection)
     return PairedViews(replace(data, caveats=(*caveats, *data.caveats)))

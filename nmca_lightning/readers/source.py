@@ -45,10 +45,13 @@ class Source:
             except (OSError, ValueError):
                 continue
             path = Path(text[:end])
+            # The folder that Cell Ranger writes stands for its matrix.
+            if stat.S_ISDIR(status.st_mode) and (matrices := sorted(path.glob("matrix.mtx*"))):
+                return cls(matrices[0], text[end + 1 :].strip(), path.resolve().name, ".mtx")
             stem, suffix = os.path.splitext(path.name)  # noqa: PTH122
             if suffix.lower() in COMPRESSIONS:
                 stem, suffix = os.path.splitext(stem)  # noqa: PTH122
-            if not stat.S_ISREG(status.st_mode) and suffix.lower() not in (".ds", ".mff"):
+            if not stat.S_ISREG(status.st_mode) and suffix.lower() not in (".ds", ".mff", ".zarr"):
                 raise InputError(f"{path} is not a file; name the files to read")
             if stat.S_ISREG(status.st_mode) and not status.st_size:
                 raise InputError(f"{path} is empty")

@@ -34,4 +34,4 @@ def write_results(analysis: Analysis, folder: str | Path, overwrite: bool = Fals
             writer.write(analysis.data.row_ids, {"shared": analysis.components})
         _write_loadings(analysis, loadings)
         summary.write_text(json.dumps(analysis.summary, indent=2) + "\n")
-        analysis.fit.model_.save(model)
+        analysis.fit.save(model)

@@ -141,7 +141,7 @@ def _mean_variance(view: Tensor) -> float:
     return float(known.norm().square() / known.numel() - known.mean(dim=0).square().mean())
 
 
-def _row_space(view: Tensor) -> Tensor | None:
+def row_space(view: Tensor) -> Tensor | None:
     """(width, rank) an orthonormal basis of the rows, if it is smaller than the view is wide."""
     if view.shape[1] <= len(view):
         return None
@@ -223,7 +223,7 @@ class _Reduction:
         views = self.pilot.take().views
         sample, self.complete = features(views), is_complete(views)
         self.units = [_mean_variance(view) for view in sample]
-        self.bases = [_row_space(view) for view in sample]
+        self.bases = [row_space(view) for view in sample]
         self.sample = self._reduce(sample)
 
     def _reduce(self, views: list[Tensor]) -> list[Tensor]:

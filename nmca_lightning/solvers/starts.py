@@ -57,7 +57,7 @@ def log_rates(view: Tensor) -> Tensor:
     return (1 / small).nan_to_num(0) * ~signed
 
 
-def _fixed_curves(kind: str, view: Tensor, rates: Tensor) -> Linearizer:
+def fixed_curves(kind: str, view: Tensor, rates: Tensor) -> Linearizer:
     rates = NO_RATES if kind == "linear" else rates
     values = Marginals(compress(view, rates))
     curves = values.matching(FEW_PIECES) if kind == "ranks" else values.straight()
@@ -86,7 +86,7 @@ def _candidates(view: Tensor) -> tuple[dict[str, Linearizer], dict[str, str]]:
     if not rates.any():
         not_tried["log"] = "every channel has negative values"
     kinds = [kind for kind in ("linear", "log", "ranks") if kind not in not_tried]
-    tried = {kind: _fixed_curves(kind, view, rates) for kind in kinds}
+    tried = {kind: fixed_curves(kind, view, rates) for kind in kinds}
     view = view[present(view)]
     view = view[:: max(1, len(view) // max(3 * MIN_ROWS, _SENSOR_CELLS // view.shape[1]))]
     guesses = tried["ranks"].heights(view)
@@ -157,6 +157,6 @@ def choose_starts(rows: Rows, n_components: int) -> list[Choice]:
         (tried, not_tried), kind = candidates[index], kinds[index]
         linearizer = tried[kind]
         if pilot.count > sample.count and kind != "sensor":
-            linearizer = _fixed_curves(kind, view, linearizer.rates)
+            linearizer = fixed_curves(kind, view, linearizer.rates)
         choices.append(Choice(kind, linearizer, scores[index], not_tried))
     return choices

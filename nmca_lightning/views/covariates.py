@@ -14,7 +14,7 @@ from nmca_lightning.views.tables import Table
 from nmca_lightning.views.view import View
 
 
-def _values(column: pd.Series, name: str) -> np.ndarray:
+def covariate_values(column: pd.Series, name: str) -> np.ndarray:
     """(rows,) floats, or objects if the column is categorical."""
     if column.dtype.kind in "mM":
         column = (
@@ -52,7 +52,9 @@ def covariate_columns(given: Any, wanted: Sequence[str] = ()) -> dict[str, View]
     measured = [name for name in names if role_of(name) not in ("id", "subject")]
     table = Table(frame, names, "covariates", indexed=True, channels=[*measured, *wanted])
     return {
-        name: View(_values(frame.iloc[:, place], name), name, "covariates", keys=table.keys)
+        name: View(
+            covariate_values(frame.iloc[:, place], name), name, "covariates", keys=table.keys
+        )
         for place, name in enumerate(names)
         if (
             name in wanted

@@ -15,11 +15,12 @@ from nmca_lightning.data.streams import Stream, check_size, edit
 from nmca_lightning.data.viewset import ViewSet, default_names
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
+from nmca_lightning.views.annotated import as_view, is_annotated, unpack
 from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.frames import Names, as_frame, spread_lists, widen
 from nmca_lightning.views.missing import likely_code, rows_present
 from nmca_lightning.views.names import names_subjects
-from nmca_lightning.views.orientation import asked_flips, flips_by_names, transposed, turn
+from nmca_lightning.views.orientation import asked_flips, flips_by_names, turn
 from nmca_lightning.views.pairing import match_rows
 from nmca_lightning.views.repeats import blank_repeats
 from nmca_lightning.views.shared_ids import find_shared_ids
@@ -85,7 +86,7 @@ def _table(frame: pd.DataFrame, name: str, id_columns: Sequence[str], known: Nam
     return Table(frame, titles, name, chosen, indexed=True, channels=known or ())
 
 
-def _as_views(
+def as_views(
     given: Sequence[Any],
     names: Sequence[str],
     id_columns: Sequence[str] = (),
@@ -104,28 +105,16 @@ def _as_views(
     for number, (view, name) in enumerate(zip(given, names, strict=True)):
         if number in tables:
             view = tables[number].view(name, tables[number].other_columns())
+        elif is_annotated(view):
+            view = as_view(view, name)
         elif not isinstance(view, View):
             view = View(view, name, name)
         views.append(replace(view, values=_real_array(view.values, view.origin)))
     return views
 
 
-def _as_fitted(view: View, known: Names) -> View:
-    """The view turned as it was for the fit, and without the channels that the fit lacked."""
-    if not known or not view.channels:
-        return view
-    if not {*known} <= {*view.channels} and np.isin(known, view.row_ids.astype(str)).all():
-        view = transposed(view)
-    extra = ~pd.Index(view.channels or []).isin(known)
-    if not extra.any() or (~extra).sum() != len(known) or isinstance(view.values, Stream):
-        return view
-    titles = np.array(view.channels, object)
-    notify(f"{view.origin}: left out {some(titles[extra])}, which the model was not fitted to")
-    return replace(view, values=view.values[:, ~extra], channels=list(titles[~extra]))
-
-
 @contextmanager
-def _saying_where_options_go() -> Iterator[None]:
+def saying_where_options_go() -> Iterator[None]:
     """Estimators and DataModules take views, and have none of the options that errors name."""
     try:
         yield
@@ -140,7 +129,7 @@ def _saying_where_options_go() -> Iterator[None]:
 
 def check_view(view: ArrayLike, name: str) -> np.ndarray:
     """Return ``view`` as a (rows, *shape) array of finite real numbers."""
-    (checked,) = _as_views([view], [name])
+    (checked,) = as_views([view], [name])
     rows_present(checked, allow_missing=False)
     return np.asarray(checked)
 
@@ -161,7 +150,7 @@ def _pick(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     return values[places]
 
 
-def _names(views: Sequence[Any]) -> list[str]:
+def view_names(views: Sequence[Any]) -> list[str]:
     defaults = zip(views, default_names(len(views)), strict=True)
     names = [view.name if isinstance(view, View) else default for view, default in defaults]
     # Outputs need a name for each view, and keep 'id' and 'shared' for their own columns.
@@ -211,7 +200,7 @@ def gather(
         missing: Numbers that stand for a gap. If empty, no number is suspected of doing so.
         to_fit: Find groups, and blank channels that repeat, which matters only to a fit.
     """
-    names = _names(views) if names is None else names
+    names = view_names(views) if names is None else names
     views = [replace(view, values=_real_array(view.values, view.origin)) for view in views]
     for number, view in enumerate(views):
         if codes := [*view.codes, *(() if missing is None else missing)]:
@@ -297,7 +286,9 @@ def pair_views(
     Rows with ids are joined by id. Gaps pass on as NaN, and a row of NaN is a missing view.
 
     Args:
-        views: Arrays, tensors, sparse matrices, data frames, or what ``read_views`` returns.
+        views: Arrays, tensors, sparse matrices, data frames, AnnData objects, a MuData, or
+            what ``read_views`` returns. Their ``obs`` columns can be named as labels, groups and
+            covariates.
         missing: Numbers that stand for a missing value; ``[]`` says that none does.
         by_position: Pair rows in the order given, whatever their ids.
         min_views: Rows with fewer views are left out. Fitting needs two, predicting one.
@@ -307,6 +298,7 @@ def pair_views(
         covariates: A data frame or array of what every model is to remove, such as age and site.
     """
     given: Any = PairedViews(views) if isinstance(views, ViewSet) else views
+    given, labels, groups, covariates = unpack(given, labels, groups, covariates)
     if not isinstance(given, Sequence) or len(given) < 2 or any(view is None for view in given):
         raise InputError("Give a list of two or more views, each (rows, channels)")
     codes = None if missing is None else np.ravel(missing).tolist()
@@ -326,10 +318,10 @@ def pair_views(
         covariates = _carried(data) if covariates is None else covariates
     truth = None if sources is None else check_view(sources, "sources")
     per_row["sources"] = None if truth is None else View(truth, "sources", "sources")
-    names = _names(given) if names is None else names
-    with _saying_where_options_go():
+    names = view_names(given) if names is None else names
+    with saying_where_options_go():
         id_columns = [id_column] if isinstance(id_column, str) else id_column
-        found = _as_views(given, names, id_columns, by_position)
+        found = as_views(given, names, id_columns, by_position)
         if flips := asked_flips(samples_in, len(found)):
             found, _ = turn(found, flips, asked=True)
         elif not by_position and all(view.column_ids is not None for view in found):
@@ -339,52 +331,3 @@ def pair_views(
         if data.objection:
             raise InputError(data.objection)
     return replace(data, caveats=tuple(dict.fromkeys([*caveats, *data.caveats])))
-
-
-def align_views(
-    views: Sequence[ArrayLike | None],
-    names: Sequence[str] | None = None,
-    channels: Sequence[Names] | None = None,
-    covariates: Mapping[str, View] | None = None,
-    groups: Any = None,
-) -> ViewSet:
-    """Check and join views to be transformed: one is enough, and every row is kept.
-
-    A view given as None stays None in ``views`` and ``channels``.
-
-    Args:
-        names, channels: Those of the fit. Columns that it did not use are left out.
-    """
-    if not isinstance(views, Sequence) or all(view is None for view in views):
-        raise InputError("Give a list of views, each (rows, channels) or None, and not all None")
-    fitted = list(channels) if channels and len(channels) == len(views) else [None] * len(views)
-    if (
-        isinstance(views, PairedViews)
-        and views.is_unchanged()
-        and covariates is None
-        and groups is None
-    ):
-        kept = [_as_fitted(view, known) for view, known in zip(views, fitted, strict=True)]
-        arrays = [view.values for view in kept]
-        channels = [view.channels for view in kept]
-        return replace(views.data, views=arrays, channels=channels, joined=False)
-    names = _names(views) if names is None or len(names) != len(views) else list(names)
-    given = [number for number, view in enumerate(views) if view is not None]
-    own, known = [names[n] for n in given], [fitted[n] for n in given]
-    with _saying_where_options_go():
-        found = _as_views([views[n] for n in given], own, channels=known)
-        data = gather(
-            [*map(_as_fitted, found, known)],
-            {"groups": groups},
-            0,
-            names=own,
-            to_fit=False,
-            covariates=covariates,
-        )
-    if data.objection:
-        notify(data.objection)
-
-    def spread(values: list[Any]) -> list[Any]:
-        return [values[given.index(n)] if n in given else None for n in range(len(views))]
-
-    return replace(data, views=spread(data.views), names=names, channels=spread(data.channels))

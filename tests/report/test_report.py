@@ -70,7 +70,7 @@ def test_a_failure_leaves_the_folder_as_it_was(hostile, tmp_path, monkeypatch, e
         (out / FILES[0]).write_text("mine")
     before = sorted(tmp_path.rglob("*"))
     monkeypatch.setattr("nmca_lightning.report.folder.render_page", lambda *_: "page")
-    monkeypatch.setattr(hostile.fit.model_, "save", disk_full)
+    monkeypatch.setattr(hostile.fit, "save", disk_full)
     with pytest.raises(InputError, match="No space"):
         write_results(hostile, out, overwrite=True)
     assert sorted(tmp_path.rglob("*")) == before

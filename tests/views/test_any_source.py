@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nmca_lightning import SharedComponents, read_views
 from nmca_lightning.errors import InputError
 from nmca_lightning.views import pair_views
-from nmca_lightning.views.gather import align_views
+from nmca_lightning.views.alignment import align_views
 
 RNG = np.random.default_rng(0)
 N = 60
@@ -175,8 +175,8 @@ def test_views_that_are_copies_carry_a_caveat():
 def test_one_view_alone_loses_the_ids_that_the_other_revealed():
     left, right = (with_columns(table, **IDS["whole numbers"]) for table in (LEFT, RIGHT))
     channels = pair_views([left, right]).channels
-    np.testing.assert_array_equal(align_views([left, None], None, channels).views[0], A)
-    few = align_views([left[:3], right[2::-1].reset_index(drop=True)], None, channels)
+    np.testing.assert_array_equal(align_views([left, None], "ab", channels).views[0], A)
+    few = align_views([left[:3], right[2::-1].reset_index(drop=True)], "ab", channels)
     np.testing.assert_array_equal(few.views, [A[:3], B[:3]])
 
 

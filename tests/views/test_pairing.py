@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from nmca_lightning.errors import InputError
 from nmca_lightning.views import pair_views
-from nmca_lightning.views.gather import align_views, check_view
+from nmca_lightning.views.alignment import align_views
+from nmca_lightning.views.gather import check_view
 
 X = np.random.default_rng(0).normal(size=(12, 3))
 IDS = [f"s{number}" for number in range(12)]
@@ -139,9 +140,9 @@ def test_masks_and_pandas_gaps_become_nan():
 
 
 def test_aligning_keeps_every_row_and_each_none():
-    data = align_views([frame().iloc[:8], None, frame().iloc[:3:-1]])
+    data = align_views([frame().iloc[:8], None, frame().iloc[:3:-1]], "abc", [None] * 3)
     order = [IDS.index(name) for name in data.row_ids]
     assert sorted(order) == list(range(12))
     assert data.views[1] is None
     np.testing.assert_array_equal(np.fmax(data.views[0], data.views[2]), X[order])
-    assert align_views([None, X[:1] * np.nan]).views[1].shape == (1, 3)
+    assert align_views([None, X[:1] * np.nan], "ab", [None] * 2).views[1].shape == (1, 3)

@@ -1,0 +1,127 @@
+"""New samples, arranged as the views and channels of a fit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nmca_lightning.data.streams import Stream
+from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning.errors import InputError
+from nmca_lightning.notices import notify, some
+from nmca_lightning.views.frames import Names
+from nmca_lightning.views.gather import (
+    PairedViews,
+    as_views,
+    gather,
+    saying_where_options_go,
+)
+from nmca_lightning.views.names import words
+from nmca_lightning.views.orientation import transposed
+from nmca_lightning.views.view import View
+
+
+def _n_known(titles: Any, known: Names) -> int:
+    return len({*map(str, () if titles is None else titles)} & {*(known or ())})
+
+
+def _as_fitted(view: View, known: Names) -> View:
+    """The view turned as it was for the fit, with the fit's channels in their order."""
+    if not known or not view.channels or view.channels == known or isinstance(view.values, Stream):
+        return view
+    if _n_known(view.channels, known) < len(known) / 2 < _n_known(view.row_ids, known):
+        view = transposed(view)
+    titles = pd.Index(view.channels or [])
+    used = titles.isin(known)
+    if not used.any():
+        raise InputError(f"{view.origin} has none of the model's channels, such as {some(known)}")
+    if not used.all():
+        notify(f"{view.origin}: left out {some(titles[~used])}, which the model was not fitted to")
+    if list(titles[used]) == known:
+        return replace(view, values=view.values[:, used], channels=list(known))
+    if twice := [name for own in (titles[used], pd.Index(known)) for name in own[own.duplicated()]]:
+        raise InputError(f"{view.origin} cannot be matched by name, as {some(twice)} is repeated")
+    places = titles[used].get_indexer(known)
+    values = view.values[:, np.flatnonzero(used)[places]]
+    if (absent := places < 0).any():
+        notify(
+            f"{view.origin} lacks {absent.sum():,} of the model's {len(known):,} channels, which "
+            f"count as missing: {some(np.array(known)[absent])}"
+        )
+        values = values.astype(np.result_type(values, np.float32))
+        values[:, absent] = np.nan
+    return replace(view, values=values, channels=list(known))
+
+
+def _places(views: Sequence[Any], names: Sequence[str], channels: Sequence[Names]) -> list[int]:
+    """Which fitted view each is. Where some are absent, channels tell, or else the views' names."""
+    places = []
+    for place, view in enumerate(views):
+        titles = view.channels if isinstance(view, View) else getattr(view, "columns", None)
+        own = set(words(view.name).split() if isinstance(view, View) else ())
+        ranks = [
+            (_n_known(titles, known) / len(known or [0]), len(own & {*words(name).split()}))
+            for name, known in zip(names, channels, strict=True)
+        ]
+        best = ranks.index(max(ranks))
+        if len(views) == len(names) and ranks[best][0] > max(0.5, 2 * ranks[place][0]):
+            raise InputError(
+                f"View {place + 1} has the channels of {names[best]}, but the model was fitted to "
+                f"{', '.join(names)}, in that order. Reorder the views"
+            )
+        if len(views) < len(names) and (ranks.count(ranks[best]) > 1 or best in places):
+            raise InputError(
+                f"The model takes {len(names)} views, not {len(views)}, and no names tell which "
+                f"of {some(names)} these are. In Python, give None for an absent view"
+            )
+        places.append(place if len(views) == len(names) else best)
+    return places
+
+
+def align_views(
+    views: Sequence[Any],
+    names: Sequence[str],
+    channels: Sequence[Names],
+    covariates: Mapping[str, View] | None = None,
+    groups: Any = None,
+) -> ViewSet:
+    """Check and join views to be transformed: one is enough, and every row is kept.
+
+    A view that is absent, or given as None, is None in ``views`` and ``channels``.
+
+    Args:
+        names, channels: Those of the fit.
+    """
+    if not isinstance(views, Sequence) or all(view is None for view in views):
+        raise InputError("Give a list of views, each (rows, channels) or None, and not all None")
+    if len(views) > len(names):
+        raise InputError(f"The model takes {len(names)} views, not {len(views)}")
+    places = _places(views, names, channels)
+    given = {place: view for place, view in zip(places, views, strict=True) if view is not None}
+    own, known = [names[n] for n in given], [channels[n] for n in given]
+    is_checked = isinstance(views, PairedViews) and views.is_unchanged()
+    if isinstance(views, PairedViews) and is_checked and covariates is None and groups is None:
+        found = [*map(_as_fitted, views, known)]
+        arrays, titles = [view.values for view in found], [view.channels for view in found]
+        data = replace(views.data, views=arrays, channels=titles, joined=False)
+    else:
+        with saying_where_options_go():
+            found = [*map(_as_fitted, as_views([*given.values()], own, channels=known), known)]
+            data = gather(
+                found, {"groups": groups}, 0, names=own, to_fit=False, covariates=covariates
+            )
+        if data.objection:
+            notify(data.objection)
+
+    def spread(values: Sequence[Any], absent: Sequence[Any]) -> list[Any]:
+        return list((dict(enumerate(absent)) | dict(zip(given, values, strict=True))).values())
+
+    blank = [None] * len(names)
+    return replace(
+        data,
+        views=spread(data.views, blank),
+        names=spread(data.names, names),
+        channels=spread(data.channels, blank),
+    )
