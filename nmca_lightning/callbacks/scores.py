@@ -18,28 +18,28 @@ class Scores(Callback):
     """
 
     def __init__(self) -> None:
-        self._metrics: dict[str, Any] = {}
+        self._metrics: dict[tuple[str, int], Any] = {}
 
-    def _update(self, name: str, kind: type, *values: Any) -> None:
-        if name not in self._metrics:
-            self._metrics[name] = kind(sync_on_compute=False)
-        self._metrics[name].update(*values)
-
-    def on_validation_batch_end(self, trainer: Trainer, model: Any, outputs: Any, *_: Any) -> None:
+    def on_validation_batch_end(
+        self, trainer: Trainer, model: Any, outputs: Any, _: Any, __: int, dataloader_idx: int = 0
+    ) -> None:
         if not isinstance(outputs, dict) or "views" not in outputs:
             return  # The model has a step of its own.
+
+        def update(name: str, kind: type, *values: Any) -> None:
+            if (name, dataloader_idx) not in self._metrics:
+                self._metrics[name, dataloader_idx] = kind(sync_on_compute=False)
+            self._metrics[name, dataloader_idx].update(*values)
 
         def whole(share: torch.Tensor) -> torch.Tensor:
             return model.processes.gather_rows(share).cpu()
 
         batch, views = outputs["batch"], whole(torch.stack(outputs["views"], dim=1)).unbind(1)
-        self._update("correlation", ComponentCorrelation, list(views))
+        update("correlation", ComponentCorrelation, list(views))
         if "loss" in outputs:
-            self._update(
-                "loss", MeanMetric, whole(outputs["loss"].reshape(1)).mean(), len(views[0])
-            )
+            update("loss", MeanMetric, whole(outputs["loss"].reshape(1)).mean(), len(views[0]))
         if "shared" in outputs:
-            self._update("dist", SubspaceDistance, whole(outputs["shared"]), whole(batch.sources))
+            update("dist", SubspaceDistance, whole(outputs["shared"]), whole(batch.sources))
         labels = batch.labels
         if (
             trainer.testing
@@ -49,16 +49,17 @@ class Scores(Callback):
         ):
             labels = whole(labels)
             for name, view in zip(model.record.names, views, strict=True):
-                self._update(f"clustering_{name}", ClusteringAccuracy, view, labels)
+                update(f"clustering_{name}", ClusteringAccuracy, view, labels)
 
     def on_validation_epoch_start(self, trainer: Trainer, model: Any) -> None:
         self._metrics = {}
 
     def on_validation_epoch_end(self, trainer: Trainer, model: Any) -> None:
         part = "test" if trainer.testing else "val"
-        for name, metric in self._metrics.items():
-            shown = name in ("correlation", "dist")
-            model.log(f"{part}/{name}", metric.compute().mean(), prog_bar=shown)
+        are_several = any(index for _, index in self._metrics)
+        for (name, index), metric in self._metrics.items():
+            tag = f"{part}/{name}" + f"/loader_{index}" * are_several
+            model.log(tag, metric.compute().mean(), prog_bar=name in ("correlation", "dist"))
 
     on_test_epoch_start: Any = on_validation_epoch_start
     on_test_batch_end: Any = on_validation_batch_end

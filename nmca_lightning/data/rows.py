@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nmca_lightning.data.splits import Splitter, codes
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning.data.viewset import ViewSet, value_codes
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify
 from nmca_lightning.numerics.processes import Processes
@@ -45,6 +45,7 @@ class Batch(NamedTuple):
         sources: (rows, K) true shared components, where known.
         n_shared: The rows of the whole batch, if this is one process's slice of it.
         context: (rows, covariates + 1) codes of the covariates and the group, where there are any.
+        extras: The other entries of a DataLoader's dict, such as weights.
     """
 
     views: list[Tensor]
@@ -53,6 +54,7 @@ class Batch(NamedTuple):
     sources: Tensor | None = None
     n_shared: int | None = None
     context: Any = None
+    extras: Any = None
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
@@ -135,10 +137,17 @@ class Rows:
 
 
 def paired_rows(data: ViewSet) -> Rows:
-    """The rows that have two views or more, and so can be fitted."""
-    if data.paired is None:
-        return Rows(data, np.arange(len(data)))
-    if not len(data.paired):
+    """The rows that can be fitted: they have two views or more, and every covariate."""
+    index = np.arange(len(data)) if data.paired is None else data.paired
+    if not len(index):
         raise InputError(f"No row has two views, out of {', '.join(data.names)}")
-    notify(f"{len(data) - len(data.paired)} rows have one view; they serve only for prediction")
-    return Rows(data, data.paired)
+    if len(index) < len(data):
+        notify(f"{len(data) - len(index)} rows have one view; they serve only for prediction")
+    # What cannot be removed from a row would be found in it as shared.
+    for name, values in data.covariates.items():
+        if (lacks := np.isnan(value_codes(values[index]))).all():
+            raise InputError(f"The covariate {name!r} is missing in every row that has the others")
+        if lacks.any():
+            notify(f"{lacks.sum()} rows lack {name!r}; they serve only for prediction")
+        index = index[~lacks]
+    return Rows(data, index)

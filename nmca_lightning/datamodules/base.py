@@ -9,6 +9,7 @@ import numpy as np
 from lightning import LightningDataModule
 
 from nmca_lightning.data.order import find_order
+from nmca_lightning.data.repeats import Repeats
 from nmca_lightning.data.rows import Rows, paired_rows
 from nmca_lightning.data.splits import Split, Splitter
 from nmca_lightning.data.viewset import ViewSet
@@ -28,8 +29,9 @@ class MultiviewDataModule(LightningDataModule, ABC):
         seed: Fixes the split and the order of the batches.
     """
 
-    # Found from the data, unless ``split_in_time`` has set it.
+    # Found from the data, unless ``resplit`` has set it.
     time_order: bool | None = None
+    keeps_groups = True
 
     def __init__(
         self,
@@ -70,17 +72,21 @@ class MultiviewDataModule(LightningDataModule, ABC):
 
     def split_rows(self, rows: Rows) -> Split:
         """These rows in three parts, by groups and in time order where they have either."""
-        if self.time_order is None and (self.val_fraction or self.test_fraction):
-            self.time_order = find_order(rows).serial
-        splitter = Splitter(rows.count, rows.groups, bool(self.time_order), self.seed)
+        groups = rows.groups if self.keeps_groups else None
+        if self.val_fraction or self.test_fraction:
+            if self.time_order is None:
+                self.time_order = find_order(rows).serial
+            if groups is None and self.keeps_groups and not self.time_order:
+                groups = Repeats(rows).samples
+        splitter = Splitter(rows.count, groups, bool(self.time_order), self.seed)
         parts = splitter.split(self.val_fraction, self.test_fraction)
         train = rows.index if len(parts.train) == rows.count else rows.index[parts.train]
         return Split(train, rows.index[parts.val], rows.index[parts.test])
 
-    def split_in_time(self, time_order: bool) -> None:
-        """Say whether the latest rows are to be held out, or random ones."""
-        if time_order != self.time_order:
-            self.time_order = time_order
+    def resplit(self, time_order: bool, keeps_groups: bool = True) -> None:
+        """Say whether the latest rows are held out, and whether groups stay whole."""
+        if (time_order, keeps_groups) != (self.time_order, self.keeps_groups):
+            self.time_order, self.keeps_groups = time_order, keeps_groups
             vars(self).pop("split", None)
 
     @cached_property

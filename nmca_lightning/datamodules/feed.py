@@ -40,9 +40,13 @@ def as_batch(batch: Any) -> Batch:
             'A batch must be a sequence of the views\' tensors, or a dict that has one as "views"; '
             f"this is a {type(batch).__name__}"
         )
-    labels = fields.get("labels")
-    views = [view[:, None] if view.ndim == 1 else view for view in views]
-    return Batch(views, None, labels if isinstance(labels, Tensor) else None, fields.get("sources"))
+    views = [view[:, None] if view.ndim == 1 else view for view in fields.pop("views")]
+    return Batch(
+        [view.float() if view.dtype == torch.bool else view for view in views],
+        labels=fields.pop("labels") if isinstance(fields.get("labels"), Tensor) else None,
+        sources=fields.pop("sources", None),
+        extras=fields,
+    )
 
 
 def _joined(parts: Sequence[Any]) -> np.ndarray | None:
@@ -68,6 +72,9 @@ class Collected(Rows):
         views = [np.zeros((count, 1)) if view is None else view for view in columns]
         labels = _joined([batch.labels for batch in batches])
         names, index = default_names(len(views)), np.arange(count)
+        for name, view in zip(names, views, strict=True):
+            if np.isinf(view).any():
+                raise InputError(f"{name} holds infinite values. Mark what is missing with NaN")
         labels = labels if labels is not None and labels.ndim == 1 else None
         super().__init__(ViewSet(views, names, [None] * len(views), index, labels), index)
 
@@ -121,9 +128,8 @@ class Feed:
             setattr(self.trainer, "training" if part == "train" else "validating", True)
             self.trainer.lightning_module.to(self.trainer.strategy.root_device)
             with torch.no_grad():
-                own = [
-                    batch for loader in self._loaders(part) for batch in self._read(loader, part)
-                ]
+                loaders = enumerate(self._loaders(part))
+                own = [batch for n, loader in loaders for batch in self._read(loader, n, part)]
             self.trainer.state.stage = stage
             batches = list(chain(*self.processes.gather(own)))
             self._collected[part] = Collected(batches) if batches else None
@@ -147,13 +153,14 @@ class Feed:
         loop = self.trainer.fit_loop
         (loop if part == "train" else loop.epoch_loop.val_loop).setup_data()
         found = self.trainer.train_dataloader if part == "train" else self.trainer.val_dataloaders
+        found = list(found.values()) if isinstance(found, Mapping) else found
         if isinstance(found, list | tuple) and all(hasattr(own, "dataset") for own in found):
             if part == "train":
                 raise InputError("Give one training loader, whose batches hold all the views")
             return list(found)
         return [] if found is None else [found]
 
-    def _seen(self, loader: Iterable[Any]) -> Iterator[Batch]:
+    def _seen(self, loader: Iterable[Any], index: int) -> Iterator[Batch]:
         """Each batch after the hooks, on the CPU, without the rows that pad a process's share."""
         before, transfer, after = (
             batch_hook(self.trainer, name)
@@ -168,12 +175,12 @@ class Feed:
             left = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
         for raw in loader:
             raw = self.trainer.precision_plugin.convert_input(raw)
-            moved = transfer(before(raw, 0), self.trainer.strategy.root_device, 0)
-            batch = move_data_to_device(as_batch(after(moved, 0)), "cpu")
+            moved = transfer(before(raw, index), self.trainer.strategy.root_device, index)
+            batch = move_data_to_device(as_batch(after(moved, index)), "cpu")
             yield _picked(batch, torch.arange(len(batch.views[0])) < left)
             left -= len(batch.views[0])
 
-    def _read(self, loader: Any, part: str) -> list[Batch]:
+    def _read(self, loader: Any, index: int, part: str) -> list[Batch]:
         try:
             n_batches = len(loader)
         except TypeError:
@@ -181,7 +188,7 @@ class Feed:
         limit = self.trainer.num_training_batches if part == "train" else math.inf
         limit = math.inf if self._own_loaders else limit
         kept, n_rows, generator = [], 0, torch.Generator().manual_seed(0)
-        for number, batch in enumerate(self._seen(loader), 1):
+        for number, batch in enumerate(self._seen(loader, index), 1):
             size, n_values = len(batch.views[0]), sum(view.numel() for view in batch.views)
             room = _MOST_VALUES / self.processes.size / max(1, n_values)
             chosen = torch.rand(size, generator=generator) * min(n_batches, limit) < room

@@ -9,6 +9,7 @@ from scipy.stats import f as snedecor
 from scipy.stats import rankdata
 
 from nmca_lightning.data.order import MANY_GROUPS, Order, find_order, rank_signals
+from nmca_lightning.data.repeats import Repeats, row_keys
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import codes, means_by, sums_by
 from nmca_lightning.data.viewset import ViewSet, default_names
@@ -22,31 +23,7 @@ _SCREENED_ROWS, _SCREENED_SIGNALS, _SCREENED_COMPONENTS = 4000, 48, 5
 # Offsets that hold less of a view's variance than this do no harm.
 _SLIGHT_OFFSETS = 0.03
 _FEWEST_UNITS, _MOST_CLASSES = 10, 64
-_MOST_VALUES_COMPARED, _KEYED_CHANNELS = 50_000_000, 32
-
-
-def _keys(values: np.ndarray) -> np.ndarray:
-    """(rows,) a hash of each row's values, in which their places count."""
-    odd = pd.util.hash_array(np.arange(values.shape[1])) | np.uint64(1)
-    words = np.ascontiguousarray(np.where(np.isnan(values), np.inf, values + 0.0)).view(np.uint64)
-    return pd.util.hash_array(((words ^ (words >> np.uint64(32))) * odd).sum(axis=1))
-
-
-def _copies(rows: Rows) -> np.ndarray | None:
-    """(rows,) codes under which copies of a row are alike. None if there are no more than views
-    with few distinct values would give by chance."""
-    if rows.count * rows.row_values > _MOST_VALUES_COMPARED:
-        return None
-    keys = np.hstack(
-        [[_keys(v.flatten(1).double().numpy()) for v in block.views] for block in rows]
-    )
-
-    def chance(own: np.ndarray) -> float:
-        return float(np.square(np.bincount(own) / len(own)).sum() - 1 / len(own))
-
-    if not chance(whole := codes(_keys((keys.T >> np.uint64(12)).astype(float)))) > 1e-18:
-        return None
-    return whole if chance(whole) > 10 * np.prod([chance(codes(own)) for own in keys]) else None
+_KEYED_CHANNELS = 32
 
 
 def _in_canonical_order(rows: Rows) -> Rows:
@@ -57,7 +34,7 @@ def _in_canonical_order(rows: Rows) -> Rows:
     for view in rows.data.views:
         flat = view.reshape(len(view), -1)
         values = flat[:, :: -(-flat.shape[1] // _KEYED_CHANNELS)][rows.index]
-        keys += _keys(rankdata(np.nan_to_num(values, nan=np.inf), axis=0).astype(float))
+        keys += row_keys(rankdata(np.nan_to_num(values, nan=np.inf), axis=0).astype(float))
     groups = np.arange(rows.count) if rows.groups is None else codes(rows.groups)
     by_group = pd.Series(keys).groupby(groups).transform("min").to_numpy()
     return Rows(rows.data, rows.index[np.lexsort([keys, by_group])])
@@ -128,8 +105,8 @@ def find_design(rows: Rows, splitter: Any = None) -> tuple[Rows, Design]:
     """
     if splitter is not None:
         return rows, Design(rows, units=rows.groups, splitter=splitter)
-    data, copies, tested = rows.data, _copies(rows), rows
-    if copies is not None:
+    data, repeats, tested = rows.data, Repeats(rows), rows
+    if (copies := repeats.copies) is not None:
         tested = Rows(data, rows.index[np.unique(copies, return_index=True)[1]])
     has_classes = data.labels is not None and codes(data.labels).max() < _MOST_CLASSES
     order: Order = find_order(tested, data.labels if has_classes else None)
@@ -137,9 +114,13 @@ def find_design(rows: Rows, splitter: Any = None) -> tuple[Rows, Design]:
         tested = _in_canonical_order(tested)
     groups = order.runs if tested.groups is None else codes(tested.groups)
     if groups is None or not groups.any():
-        if copies is not None and not order.serial and tested.count < 0.9 * rows.count:
-            rows = Rows(_grouped(data, rows, copies), rows.index)
-        return rows, Design(tested, order.serial)
+        if order.serial or repeats.samples is None:
+            return rows, Design(tested, order.serial)
+        data = _grouped(data, rows, repeats.samples)
+        samples = codes(np.asarray(data.groups)[tested.index])
+        design = Design(tested, whole=samples, units=samples, noun="set of repeated rows")
+        rows = Rows(data, rows.index) if samples.max() < 0.9 * rows.count else rows
+        return rows, design if samples.max() + 1 < tested.count else Design(tested)
     are_runs, n_groups = order.runs is not None, groups.max() + 1
     screen = _screen(tested, groups, order.serial, LEVEL if are_runs else FURTHER_LEVEL)
     if screen.must_centre:

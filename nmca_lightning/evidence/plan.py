@@ -96,7 +96,7 @@ def _users_folds(design: Design) -> list[tuple[np.ndarray, np.ndarray]]:
         return [(np.sort(train), np.sort(held)) for train, held in folds]
     except (AttributeError, TypeError, ValueError) as error:
         raise InputError(
-            f"cv must be a scikit-learn splitter that suits the rows: {error}"
+            f"cv must be a scikit-learn splitter that suits the rows, as KFold(5) is: {error}"
         ) from error
 
 

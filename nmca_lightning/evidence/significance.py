@@ -124,10 +124,12 @@ def run_tests(components: np.ndarray, plan: Plan, strengths: np.ndarray | None =
 
     Args:
         strengths: (folds, views, n) how strongly each view takes part. A pair of views counts by
-            the product of theirs, so views that take no part do not dilute a component.
+            the product of theirs. A view with under half the second highest would only dilute the
+            component, and is left out.
     """
     values, sizes = components.transpose(1, 0, 2), [held.count for _, held in plan.folds]
     strengths = np.ones((len(sizes), *values.shape[1:])) if strengths is None else strengths
+    strengths = strengths * (2 * strengths >= np.sort(strengths, axis=1)[:, -2:-1])
     known = np.isfinite(values)
     values = np.where(known, values - means_by(values, plan.strata, known), 0)
     if min(sizes) < _ROWS_ALONE:

@@ -1,5 +1,7 @@
 """Trainer settings and data under which a model's result cannot be right."""
 
+from contextlib import suppress
+
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
@@ -8,6 +10,7 @@ from nmca_lightning.datamodules.feed import Feed
 from nmca_lightning.errors import InputError
 from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.networks.record import Record, check_shapes
+from nmca_lightning.notices import notify
 
 MIN_ROWS = 10
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
@@ -41,6 +44,11 @@ def check_training_rows(predictor: Predictor, rows: Rows | None) -> Rows:
             f"Too few rows: {rows.count if rows else 0} to train on, and {predictor.n_components} "
             f"components need at least {least}"
         )
+    if len(rows.data.views) == len(predictor.shapes) + 1:
+        raise InputError(
+            f"The model takes {len(predictor.shapes)} views, not {len(rows.data.views)}. If one "
+            "holds labels, give a loader's batch as (views, labels)"
+        )
     for block in rows if getattr(rows, "ragged", None) else [rows.data]:
         check_shapes(predictor.shapes, block.views, rows.data.names)
     return rows
@@ -67,9 +75,15 @@ def check_source(predictor: Predictor, record: Record, feed: Feed) -> None:
         if stage == "fit":
             raise InputError("Cannot resume: the checkpoint was trained on other data")
         return
-    source.split_in_time(record.time_order)
-    if record.train != source.rows("train").fingerprint():
-        raise InputError(
-            "These are the views that the model was fitted to, but split differently, so rows "
-            "that trained it would count as held out. Use the fit's seed and fractions"
-        )
+    for keeps_groups in (True, False):
+        with suppress(InputError):  # The groups may be too few to split.
+            source.resplit(record.time_order, keeps_groups)
+            if record.train == source.rows("train").fingerprint():
+                if not keeps_groups:
+                    notify("The fit did not keep groups or repeated rows whole; its split is used")
+                return
+    source.resplit(record.time_order)
+    raise InputError(
+        "These are the views that the model was fitted to, but split differently, so rows that "
+        "trained it would count as held out. Use the fit's seed, fractions and groups"
+    )

@@ -34,7 +34,8 @@ class GradientModel(NetworkModel):
         input_noise: Deviation of the noise added to standardised inputs. For MLPs 0.5, and less
             where rows are plentiful; else 0.
         averaging_steps: Steps over which weights are averaged; 200 for MLPs, else 1.
-        keep_best: False leaves the last weights instead of the best.
+        keep_best: False leaves the last weights instead of the best. By default it is True, unless
+            a ``ModelCheckpoint`` monitors something other than the correlation.
         encoder_learning_rate: A rate of their own for the encoders, or for each, as for a backbone.
         optimizer: Makes an optimiser from parameter groups, in place of AdamW.
         lr_scheduler: Makes a scheduler from the optimiser.
@@ -49,7 +50,7 @@ class GradientModel(NetworkModel):
         weight_decay: float | None = None,
         input_noise: float | None = None,
         averaging_steps: int | None = None,
-        keep_best: bool = True,
+        keep_best: bool | None = None,
         encoder_learning_rate: float | list[float | None] | None = None,
         optimizer: OptimizerCallable | None = None,
         lr_scheduler: LRSchedulerCallable | None = None,
@@ -66,6 +67,10 @@ class GradientModel(NetworkModel):
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
         """Named terms, from each view's ``Encoded`` rows of ``batch``. Their sum is minimised."""
         raise NotImplementedError
+
+    def _terms(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
+        terms = self.losses(views, batch)
+        return {"loss": terms} if isinstance(terms, Tensor) else terms
 
     def mean_square(self, errors: Sequence[Tensor], views: Sequence[Encoded]) -> Tensor:
         """Summed over views and coordinates, as in equation 14, and averaged over rows."""
@@ -103,6 +108,7 @@ class GradientModel(NetworkModel):
 
     def settings(self) -> dict[str, Any]:
         used = {name: v for name, v in asdict(self.recipe).items() if name in self.hparams}
+        used["keep_best"] = self._keeps_best()
         return {**self.arguments(), **used, **optimizers.settings(self.trainer)}
 
     def on_train_start(self) -> None:
@@ -134,7 +140,7 @@ class GradientModel(NetworkModel):
         batch, key = as_batch(batch), (self.seed, self.global_step, batch_idx)
         # Dropout follows from the step's number, so a resumed run repeats it.
         with seeded(self.device, *key, self.processes.rank):
-            terms = self.losses(self._encoder(batch, key), batch)
+            terms = self._terms(self._encoder(batch, key), batch)
         first, *others = terms.values()
         loss = sum(others, first)
         # One call of self.log costs a fifth of a fast step.
@@ -143,11 +149,18 @@ class GradientModel(NetworkModel):
             self.log_dict(values, sync_dist=True, batch_size=len(batch.views[0]))
         return loss
 
+    def _keeps_best(self) -> bool:
+        if (given := self.hparams["keep_best"]) is not None:
+            return given
+        # A checkpoint must hold the weights that its monitor measured.
+        monitors = {getattr(own, "monitor", None) for own in self.trainer.checkpoint_callbacks}
+        return monitors <= {None, "score", "val/correlation"}
+
     def _update_best(self) -> None:
         if self.best.last_step != self.global_step:
             self.average.update(self.global_step)
             with self.average.swapped_in():
-                self.best.update(self, keep_last=not self.hparams["keep_best"])
+                self.best.update(self, keep_last=not self._keeps_best())
 
     def on_validation_epoch_start(self) -> None:
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
@@ -157,7 +170,7 @@ class GradientModel(NetworkModel):
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         batch, encode = as_batch(batch), BatchEncoder(self.predictor, self.processes, self.recipe)
         with self.average.swapped_in(), seeded(self.device, self.seed):
-            loss = sum(self.losses(encode(batch), batch).values())
+            loss = sum(self._terms(encode(batch), batch).values())
             return {**super().validation_step(batch), "loss": loss}
 
     def on_train_epoch_end(self) -> None:

@@ -53,6 +53,12 @@ def configure(model: Any) -> Any:
     if isinstance(scheduler, ReduceLROnPlateau):
         usual = "score" if scheduler.mode == "max" else "val/loss"
         config["monitor"] = getattr(scheduler, "monitor", usual)
+        if config["monitor"] == usual and config["interval"] == "step":
+            raise InputError(f"ReduceLROnPlateau watches {usual}, which changes only by the epoch")
+        if config["monitor"] == "val/loss":
+            if model.feed.rows("val") is None:
+                raise InputError("Without validation rows, give ReduceLROnPlateau mode='max'")
+            config["frequency"] = model.trainer.check_val_every_n_epoch or 1
     return {"optimizer": optimizer, "lr_scheduler": config}
 
 

@@ -61,7 +61,10 @@ def _embed(predictor: Predictor, rows: Rows, processes: Processes) -> Tensor:
 def _align(embeddings: Tensor, names: list[str]) -> Directions:
     """Linear CCA of (views, rows, K) embeddings."""
     if embeddings.isinf().any() or embeddings.isnan().all(dim=(1, 2)).any():
-        raise CollapseError("The embeddings are no longer finite. Lower the learning rate")
+        raise CollapseError(
+            "The embeddings are no longer finite. Lower the learning rate, and check that the loss "
+            "is finite on every batch; an epoch's last one may have a single row"
+        )
     n_views, _, count = embeddings.shape
     moments = ViewMoments([count] * n_views).add(list(embeddings))
     return RidgePath(moments, count, [f"The embedding of {n}" for n in names]).solve(

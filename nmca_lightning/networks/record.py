@@ -98,14 +98,19 @@ class Record:
                 f"The model was fitted with the covariates {some(known) or 'none'}, but is given "
                 f"{some(sorted(data.covariates)) or 'none'}"
             )
-        for covariate in (own for own in self.covariates if not own["knots"]):
-            values = data.covariates[covariate["name"]]
-            codes = value_codes(values)
-            if len(
-                new := pd.unique(values[~np.isin(codes, covariate["levels"]) & ~np.isnan(codes)])
-            ):
+        for covariate in self.covariates:
+            name, knots = covariate["name"], covariate["knots"]
+            codes = value_codes(values := data.covariates[name])
+            if not knots:
+                if len(new := values[~np.isin(codes, covariate["levels"]) & ~np.isnan(codes)]):
+                    notify(
+                        f"The fit never saw {some(pd.unique(new))} as {name!r}; it removes the mean"
+                    )
+            elif len(text := values[np.isnan(pd.to_numeric(values, "coerce")) & ~np.isnan(codes)]):
+                raise InputError(f"{name!r} was fitted as numbers, but holds {some(text)}")
+            elif len(far := values[np.abs(codes - np.mean(knots)) > 1.5 * np.ptp(knots)]):
                 notify(
-                    f"The fit never saw {some(new)} as {covariate['name']!r}; it removes the mean"
+                    f"{name!r} is far outside the training range in {len(far)} rows: {some(far)}"
                 )
 
     def check_views(self, data: ViewSet) -> None:

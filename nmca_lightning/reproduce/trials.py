@@ -56,7 +56,7 @@ def _score_synthetic(model: MultiviewModel, data: Synthetic) -> Result:
         assert batch.sources is not None
         estimate = model.shared(batch.views)
         estimate = estimate - estimate.mean(dim=0)
-        if part == "train" and isinstance(model, NMCA) and not model.hparams["keep_best"]:
+        if part == "train" and isinstance(model, NMCA) and model.hparams["keep_best"] is False:
             # The paper scores U, which belongs to the last weights.
             summed = torch.stack(model.predictor.features(batch.views)).sum(dim=0)
             estimate = solve_procrustes(summed, model.hparams["zero_mean"])

@@ -13,9 +13,18 @@ from nmca_lightning.views.names import role_of
 from nmca_lightning.views.tables import Table
 from nmca_lightning.views.view import View
 
+_DATE = r"\d{4}-[01]\d-[0-3]\d($|[ T]\d\d:)"
+
 
 def covariate_values(column: pd.Series, name: str) -> np.ndarray:
     """(rows,) floats, or objects if the column is categorical."""
+    held = "category" if column.dtype == "category" else pd.api.types.infer_dtype(column)
+    if held == "period":
+        column = pd.Series(pd.PeriodIndex(column).to_timestamp())
+    elif held in ("floating", "integer", "mixed-integer-float", "decimal"):
+        column = pd.to_numeric(column)
+    elif held.startswith("date") or (held == "string" and column.dropna().str.match(_DATE).all()):
+        column = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
     if column.dtype.kind in "mM":
         column = (
             column

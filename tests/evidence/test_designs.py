@@ -259,3 +259,59 @@ def test_a_view_that_shares_nothing_does_not_enter_the_estimate(nmca):
     assert abs(pearsonr(*fit.transform(views)[:2]).statistic[0]) > 0.8
     np.savez("three.npz", **dict(zip("abc", views, strict=True)))
     assert "Shared by a and b: component 1" in nmca("analyze three.npz --model cca --out out")
+
+
+@pytest.mark.parametrize("kind", ["two of three", "one"])
+def test_rows_that_repeat_in_some_views_make_no_finding_and_hide_no_signal(kind):
+    rng, found = np.random.default_rng(0), []
+    for strength in [0] * 24 + [2]:
+        subjects = rng.permutation(np.repeat(np.arange(60), 4))
+        views = list(planted(rng, 60, strength)[0][:, subjects])
+        visits = rng.normal(size=(240, 6))
+        views = [views[0], views[1] + visits / 2] if kind == "one" else [*views, visits]
+        found.append(auto(views).n_components_)
+    assert np.count_nonzero(found[:-1]) <= 4  # A 5% test passes this 99 times in 100.
+    assert found[-1] == 1
+
+
+def test_a_datamodule_keeps_the_copies_of_a_row_together():
+    rng = np.random.default_rng(0)
+    origins = rng.permutation(np.repeat(np.arange(100), 3))
+    split = ArrayViews(list(rng.normal(size=(2, 100, 30))[:, origins])).split
+    assert not set(origins[split.train]) & set(origins[np.r_[split.val, split.test]])
+
+
+def test_a_fit_that_split_its_groups_is_tested_on_its_own_split(tmp_path):
+    views = list(planted(np.random.default_rng(0), 200)[0])
+    trainer = Trainer(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    model, plain = CCA([6, 6], 1), ArrayViews(views)
+    trainer.fit(model, plain)
+    grouped = ArrayViews(views, groups=np.arange(200) // 5)
+    assert trainer.test(model, grouped) == trainer.test(model, plain)
+
+
+def test_rows_that_lack_a_covariate_make_no_finding():
+    rng, found = np.random.default_rng(0), 0
+    for _ in range(6):
+        views, age = planted(rng, 240)
+        age = np.where(rng.random(240) < 0.2, np.nan, age[:, 0])
+        found += auto(list(views), covariates={"age": age}).n_components_ > 0
+    assert found <= 1
+
+
+def test_dates_are_the_same_in_any_form_and_other_text_is_refused():
+    views = list(planted(np.random.default_rng(0), 120)[0])
+    days = pd.Series(pd.date_range("2020-01-01", periods=120))
+    fit = SharedComponents(1, "cca").fit(views, covariates={"day": days})
+    expected = fit.shared(views, covariates={"day": days})
+    for form in (days.astype(str), days.dt.date, days.dt.to_period("D")):
+        assert_allclose(fit.shared(views, covariates={"day": form}), expected)
+    with pytest.raises(InputError, match="'day' was fitted as numbers, but holds"):
+        fit.shared(views, covariates={"day": ["late"] * 120})
+
+
+def test_idle_views_do_not_dilute_the_correlation():
+    rng = np.random.default_rng(0)
+    views = list(planted(rng, 2000)[0])
+    alone, among = auto(views), auto([*views, *rng.normal(size=(3, 2000, 5))])
+    assert_allclose(among.correlations_, alone.correlations_, atol=0.02)

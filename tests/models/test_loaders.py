@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from lightning import LightningDataModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from scipy.stats import pearsonr
 from torch import nn
 from torch.testing import assert_close
@@ -191,3 +192,52 @@ def test_scaling_is_by_channel_by_view_or_not_at_all():
 def test_an_unusable_loader_is_explained(data, message):
     with pytest.raises(InputError, match=message):
         trainer().fit(small(DCCA), data)
+
+
+def test_a_checkpoint_holds_the_weights_that_its_monitor_measured(tmp_path):
+    saver, val = ModelCheckpoint(tmp_path, monitor="val/loss"), loader(make_views(64, 1))
+    fitting = trainer(max_steps=42, enable_checkpointing=True, callbacks=saver)
+    fitting.fit(small(NMCA, encoder="mlp"), loader(make_views()), val)
+    (scores,) = trainer().validate(load(saver.best_model_path), val, verbose=False)
+    assert scores["val/loss"] == pytest.approx(float(saver.best_model_score), rel=1e-4)
+
+
+def test_several_loaders_are_scored_apart():
+    model, good = small(CCA), make_views(100, 1)
+    noise = [good[0], good[1].flip(0)]
+    trainer().fit(model, loader(make_views()), {"good": loader(good), "noise": loader(noise)})
+    scores = trainer().test(model, [loader(good), loader(noise)], verbose=False)[0]
+    for index, views in enumerate((good, noise)):
+        found = scores[f"test/correlation/loader_{index}"]
+        assert found == pytest.approx(correlation(model, views), abs=1e-4)
+
+
+def test_a_loss_sees_the_other_entries_of_a_dict():
+    seen = []
+
+    class Weighted(DCCA):
+        def losses(self, views, batch):
+            seen.extend(batch.extras["weight"].tolist())
+            return sum(super().losses(views, batch).values())
+
+    one, other = make_views(64)
+    rows = [{"views": [one[n], other[n] > 0], "weight": n} for n in range(64)]
+    trainer(max_steps=2).fit(small(Weighted), DataLoader(rows, batch_size=32))
+    assert seen == list(range(64))
+
+
+def test_infinite_values_and_labels_in_place_of_a_view_are_named():
+    one, other = make_views()
+    with pytest.raises(InputError, match="view1 holds infinite"):
+        trainer().fit(small(CCA), loader([one, other / 0]))
+    with pytest.raises(InputError, match=r"\(views, labels\)"):
+        trainer().fit(small(CCA), loader([one, other, torch.arange(200)]))
+
+
+def test_a_plateau_is_watched_when_it_is_measured():
+    plateau, train = torch.optim.lr_scheduler.ReduceLROnPlateau, loader(make_views(64))
+    fitting = trainer(max_steps=8, check_val_every_n_epoch=2)
+    fitting.fit(small(DCCA, lr_scheduler=plateau), train, train)
+    assert fitting.lr_scheduler_configs[0].scheduler.last_epoch == 2
+    with pytest.raises(InputError, match="mode='max'"):
+        trainer().fit(small(DCCA, lr_scheduler=plateau), train)

@@ -99,7 +99,7 @@ def test_a_checkpoint_brings_back_the_split_that_it_was_fitted_under():
         lfilter([1], [1, -0.95], np.random.default_rng(0).normal(size=(2, 500, 4)), axis=1)
     )
     data, again, model = ArrayViews(series), ArrayViews(series), CCA([4, 4], 2)
-    data.split_in_time(False)
+    data.resplit(False)
     fit_quietly(model, data)
     trainer().test(model, again, verbose=False)
     np.testing.assert_array_equal(again.split.test, data.split.test)
