@@ -12,6 +12,7 @@ from nmca_lightning.isa.sources import SOURCE_SETS, SourceSet, draw_source_set
 
 Curve = Callable[[np.ndarray], np.ndarray]
 Distortion = Literal["paper", "cubic", "none"]
+Mixing = Literal["random", "authors"]
 Sources = Literal["parabola", "gaussian", SourceSet]
 
 _PAPER_CURVES: list[list[Curve]] = [
@@ -57,12 +58,19 @@ def draw_sources(
     return sources - sources.mean(axis=0)
 
 
+def _authors_matrices() -> list[np.ndarray]:
+    """The (latent, channels) matrices of Lyu and Fu's public demo, which doubles two channels."""
+    first, second = np.random.RandomState(7).randn(2, _PAPER_WIDTH, _PAPER_WIDTH)
+    return [first.T * [1, 2, 1, 2, 1], second.T]
+
+
 def mix_views(
     sources: np.ndarray,
     widths: Sequence[int],
     rng: np.random.Generator,
     scir_db: float | None = None,
     standard_interference: bool = False,
+    mixing: Mixing = "random",
 ) -> list[np.ndarray]:
     """Each view before its distortion: a square Gaussian mixture of sources and interference."""
     n_rows, n_components = sources.shape
@@ -71,6 +79,8 @@ def mix_views(
             f"Each view needs more channels than the {n_components} shared components, "
             f"to have room for interference; got {list(widths)}"
         )
+    if mixing == "authors" and list(widths) != [_PAPER_WIDTH] * 2:
+        raise InputError(f"The authors' matrices mix two views of 5 channels, not {list(widths)}")
     laws = [(0.0, 1.0)] if standard_interference else _PAPER_INTERFERENCE
     private = [
         rng.normal(*laws[index % len(laws)], (n_rows, width - n_components))
@@ -80,12 +90,12 @@ def mix_views(
         ratio = np.mean(sources**2) / np.mean([np.mean(part**2) for part in private])
         # The sources shrink and the interference stays, so the curves see the paper's range.
         sources = sources * np.sqrt(10 ** (scir_db / 10) / ratio)
+    matrices = [rng.standard_normal((width, width)) for width in widths]
+    matrices = _authors_matrices() if mixing == "authors" else matrices
     return [
         # For the same reason, wide mixtures are scaled to the power of the paper's five channels.
-        np.hstack([sources, part])
-        @ rng.standard_normal((width, width))
-        * np.sqrt(_PAPER_WIDTH / width)
-        for part, width in zip(private, widths, strict=True)
+        np.hstack([sources, part]) @ matrix * np.sqrt(_PAPER_WIDTH / len(matrix))
+        for part, matrix in zip(private, matrices, strict=True)
     ]
 
 
@@ -96,7 +106,7 @@ def distort(
     noise: float,
     rng: np.random.Generator,
 ) -> list[np.ndarray]:
-    """Bend each channel, then add Gaussian noise of ``noise`` times its deviation."""
+    """Distort each channel, then add Gaussian noise of ``noise`` times its deviation."""
     families: dict[str, list[list[Curve]]] = {
         "paper": _PAPER_CURVES,
         "cubic": [[partial(_cubic, alpha)]],

@@ -9,6 +9,7 @@ from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.datamodules.simulation import (
     Distortion,
+    Mixing,
     Sources,
     distort,
     draw_sources,
@@ -35,6 +36,8 @@ class Synthetic(MultiviewDataModule):
             a set of independent groups for ISA, such as ``"letters"``.
         n_held_out: Further rows drawn to validate on, and as many again to test on.
         seed: Draws the sources, the mixing matrices and the noise, and orders the batches.
+        mixing: "authors" fixes the mixing matrices to those of Lyu and Fu's public demo. Random
+            ones are often ill-conditioned, and harder.
 
     Attributes:
         mixtures: Each (rows, channels) view before its distortion, once the data is loaded.
@@ -54,15 +57,16 @@ class Synthetic(MultiviewDataModule):
         n_held_out: int = 1000,
         batch_size: int = 1000,
         seed: int = 0,
+        mixing: Mixing = "random",
     ) -> None:
         super().__init__(batch_size=batch_size, seed=seed)
-        choices: list[tuple[str, Any]] = [(distortion, Distortion), (sources, Sources)]
+        choices: list[Any] = [(distortion, Distortion), (sources, Sources), (mixing, Mixing)]
         for value, kind in choices:
             if value not in get_args(kind):
                 raise InputError(f"{value!r} is not one of {', '.join(get_args(kind))}")
         self.n_samples, self.n_held_out, self.n_components = n_samples, n_held_out, n_components
         self.widths = [n_channels] * n_views if isinstance(n_channels, int) else n_channels
-        self.sources, self.scir_db = sources, scir_db
+        self.sources, self.scir_db, self.mixing = sources, scir_db, mixing
         self.distortion, self.alpha, self.noise = distortion, alpha, noise
 
     def load(self) -> ViewSet:
@@ -70,7 +74,7 @@ class Synthetic(MultiviewDataModule):
         n_rows = self.n_samples + 2 * self.n_held_out
         sources = draw_sources(self.sources, n_rows, self.n_components, rng)
         standard = self.sources == "gaussian"
-        self.mixtures = mix_views(sources, self.widths, rng, self.scir_db, standard)
+        self.mixtures = mix_views(sources, self.widths, rng, self.scir_db, standard, self.mixing)
         views = distort(self.mixtures, self.distortion, self.alpha, self.noise, rng)
         return pair_views(views, sources=sources)
 

@@ -83,7 +83,11 @@ TABLES = {
         "Table I: dist on the paper's simulation",
         "synthetic",
         methods.SIMULATED | methods.ABLATIONS,
-        [_simulated("Training rows"), _simulated("Fresh rows", "fresh")],
+        [
+            _simulated("Authors' matrices", mixing="authors"),
+            _simulated("Random matrices"),
+            _simulated("The same, fresh rows", "fresh"),
+        ],
         {name: (mean,) for name, mean in {**_FIRST, "no-zero-mean": 0.998}.items()},
     ),
     "2": _SAMPLES,
