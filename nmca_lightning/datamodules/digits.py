@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nmca_lightning.data.splits import Split, Splitter
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
@@ -46,6 +47,10 @@ class Digits(MultiviewDataModule):
 
     def load(self) -> ViewSet:
         return pair_views([self._read(name) for name in self.views], self.views, _LABELS)
+
+    def make_split(self) -> Split:
+        """The paper's 1,200, 400 and 400 random rows, which may part the few digits that repeat."""
+        return Splitter(len(_LABELS), seed=self.seed).split(self.val_fraction, self.test_fraction)
 
     def _read(self, name: str) -> np.ndarray:
         if self.root is None:

@@ -61,8 +61,8 @@ class Channelwise(Encoder):
         state = view.T[..., None]
         for weight, bias in zip(self.weights, self.biases, strict=False):
             state = torch.baddbmm(bias, state, weight).relu_()
-        bent = (state @ self.weights[-1])[..., 0].T + self.offset
-        return bent + view if self.residual else bent
+        mapped = (state @ self.weights[-1])[..., 0].T + self.offset
+        return mapped + view if self.residual else mapped
 
     def make_decoder(self, n_features: int, shape: Shape) -> nn.Module:
         if n_features != shape[0]:
@@ -86,7 +86,7 @@ def apply_each(modules: Sequence[Any], views: Sequence[Tensor]) -> Sequence[Tens
 
 def _fast_path(modules: Sequence[Channelwise], views: Sequence[Tensor]) -> list[Tensor]:
     values = torch.cat([view.T for view in views])
-    bent = piecewise_linear(values, torch.cat([module.units for module in modules], dim=1))
-    bent = bent + torch.cat([module.offset for module in modules])[:, None]
-    bent = bent + values if modules[0].residual else bent
-    return [part.T for part in bent.split([view.shape[1] for view in views])]
+    mapped = piecewise_linear(values, torch.cat([module.units for module in modules], dim=1))
+    mapped = mapped + torch.cat([module.offset for module in modules])[:, None]
+    mapped = mapped + values if modules[0].residual else mapped
+    return [part.T for part in mapped.split([view.shape[1] for view in views])]

@@ -48,12 +48,12 @@ def describe_covariates(rows: Rows) -> list[dict[str, Any]]:
 
 
 def covariate_terms(covariates: Sequence[dict[str, Any]], codes: Tensor) -> Tensor:
-    """(rows, terms) a constant, a natural cubic spline of each number, an indicator of each level,
-    and one of each missing value."""
+    """(rows, terms) a constant, a natural cubic spline of each number and an indicator of each
+    level. A missing number counts as the middle of its range."""
     terms = [torch.ones_like(codes[:, :1])]
     for covariate, values in zip(covariates, codes.split(1, dim=1), strict=False):
         knots, levels = (values.new_tensor(covariate[key]) for key in ("knots", "levels"))
-        terms += [values == levels, values.isnan()]
+        terms.append(values == levels)
         if len(knots):
             x, knots = ((own - knots[0]) / (knots[-1] - knots[0]) for own in (values, knots))
             x = x.nan_to_num(0.5)

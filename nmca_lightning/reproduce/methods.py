@@ -7,9 +7,7 @@ from typing import Any
 import yaml
 
 _CONFIG = yaml.safe_load((files("nmca_lightning") / "configs" / "paper.yaml").read_text("utf-8"))
-PAPER_DATA: dict[str, Any] = {
-    k: v for k, v in _CONFIG["data"]["init_args"].items() if k not in ("seed", "mixing")
-}
+PAPER_DATA: dict[str, Any] = {k: v for k, v in _CONFIG["data"]["init_args"].items() if k != "seed"}
 
 
 @dataclass(frozen=True)

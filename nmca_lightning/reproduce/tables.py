@@ -84,9 +84,9 @@ TABLES = {
         "synthetic",
         methods.SIMULATED | methods.ABLATIONS,
         [
-            _simulated("Authors' matrices", mixing="authors"),
             _simulated("Random matrices"),
-            _simulated("The same, fresh rows", "fresh"),
+            _simulated("The same, test rows", "fresh"),
+            _simulated("Authors' matrices", mixing="authors"),
         ],
         {name: (mean,) for name, mean in {**_FIRST, "no-zero-mean": 0.998}.items()},
     ),

@@ -58,7 +58,7 @@ def dist(estimate, truth):
 
 
 def test_table_one_has_the_mean_and_deviation_of_dist(nmca):
-    table = nmca("reproduce I --seeds 3 --methods cca")
+    table = nmca("reproduce I --seeds 3 --methods cca --columns 1 2")
     expected = []
     for seed in range(3):
         data = Synthetic(seed=seed).data
@@ -66,14 +66,14 @@ def test_table_one_has_the_mean_and_deviation_of_dist(nmca):
         expected.append(
             [dist(shared[r], data.sources[r]) for r in (slice(1000), slice(2000, None))]
         )
-    for cell, values in zip(table["CCA"], np.transpose(expected), strict=True):
+    for cell, values in zip(table["CCA"][:2], np.transpose(expected), strict=True):
         assert mean(cell) == pytest.approx(values.mean(), abs=0.0051)
         assert float(cell.split()[2]) == pytest.approx(values.std(ddof=1), rel=0.05)
     assert table["CCA"][0].endswith("[0.993]")
 
 
 def test_the_papers_row_is_what_its_config_trains(nmca):
-    nmca("reproduce 1 --quick --methods paper")
+    nmca("reproduce 1 --quick --methods paper --columns 2")
     config = files("nmca_lightning") / "configs" / "paper.yaml"
     nmca("fit --config", config, "--trainer.max_steps", 100)
     model = load("lightning_logs/version_0/checkpoints/last.ckpt")
@@ -136,11 +136,11 @@ def test_an_interrupted_run_goes_on_and_tables_share_cells(nmca, fits):
     score = fits.side_effect
     fits.side_effect = [{"training": 1, "fresh": 1}, KeyboardInterrupt]
     with pytest.raises(SystemExit, match="130"):
-        nmca("reproduce 1 --seeds 3 --methods cca")
+        nmca("reproduce 1 --seeds 3 --methods cca --columns 1 2")
     assert nmca("reproduce 1 --finished")["CCA"][1] == "1.00"
     fits.reset_mock()
     fits.side_effect = score
-    assert nmca("reproduce 1 --seeds 3 --methods cca")["CCA"][1] == "2.00 ± 1.00"
+    assert nmca("reproduce 1 --seeds 3 --methods cca --columns 1 2")["CCA"][1] == "2.00 ± 1.00"
     assert [call.args[0].seed for call in fits.call_args_list] == [1, 2]
     fits.reset_mock()
     row = nmca("reproduce 3 --seeds 1 --methods cca")["CCA"]
@@ -152,7 +152,7 @@ def test_an_interrupted_run_goes_on_and_tables_share_cells(nmca, fits):
 def test_other_settings_other_code_and_damaged_files_are_not_finished_cells(nmca, fits):
     def count(options):
         fits.reset_mock()
-        nmca(f"reproduce 1 --seeds 1 --methods paper {options}")
+        nmca(f"reproduce 1 --seeds 1 --methods paper --columns 1 {options}")
         return fits.call_count
 
     assert [count(o) for o in ("--quick", "--steps 7", "", "--quick", "")] == [1, 1, 1, 0, 0]
@@ -194,3 +194,14 @@ def test_a_bad_option_is_one_line(nmca, options, message):
     Path("taken").touch()
     with pytest.raises(SystemExit, match=f"^nmca: .*{message}.*$"):
         nmca(f"reproduce {options}")
+
+
+def test_the_authors_matrices_are_the_same_for_every_seed():
+    draws = np.random.RandomState(7)
+    first, second = draws.randn(5, 5), draws.randn(5, 5)
+    for seed in (0, 1):
+        data = Synthetic(seed=seed, mixing="authors")
+        sources, mixtures = data.data.sources, data.mixtures
+        latent = np.linalg.solve(first, (mixtures[0] / [1, 2, 1, 2, 1]).T)
+        assert pytest.approx(sources) == latent[:2].T
+        assert pytest.approx(sources) == np.linalg.solve(second, mixtures[1].T)[:2].T
