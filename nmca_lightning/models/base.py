@@ -18,6 +18,7 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.models import checkpoints
 from nmca_lightning.models.checks import check_source, check_trainer, check_training_rows
 from nmca_lightning.networks import export
+from nmca_lightning.networks.depth import rows_at_one_depth
 from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.networks.preparation import Preparation
 from nmca_lightning.networks.record import Record
@@ -136,7 +137,7 @@ class MultiviewModel(LightningModule):
         rows = check_training_rows(self.predictor, rows)
         self.predictor.describe_data(rows)
         if self.is_solved or not self.record.fitted:
-            self.predictor.preparation.fit(rows)
+            self.predictor.preparation.fit(rows_at_one_depth(self.record, rows))
             self.start(rows, progress)
         self.record.fitted = True
 

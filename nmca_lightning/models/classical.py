@@ -76,7 +76,7 @@ class KCCA(CCA):
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
         predictor, views = self.predictor, rows.sample(self.n_landmarks).take().views
-        landmarks = predictor.preparation([view[present(view)] for view in views])
+        landmarks = predictor.preparation([view[present(view)] for view in predictor.scaled(views)])
         tuning = rows.sample(_BANDWIDTH_ROWS) if len(self.bandwidths) > 1 else rows
 
         def choose(rows: Rows) -> RidgeChoice:

@@ -8,6 +8,7 @@ from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
+from nmca_lightning.networks.depth import rows_at_one_depth
 from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.networks.preparation import Preparation
 from nmca_lightning.progress import Progress
@@ -24,7 +25,7 @@ def fit_curves(
     """Run the spline solver, and make its curves the predictor's preparation."""
     # Curves are learned from components that every view can hold.
     count = min(predictor.n_components, *(view.shape[1] for view in rows.data.views))
-    fit = fit_spline(rows, count, progress.update, smooth)
+    fit = fit_spline(rows_at_one_depth(predictor.record, rows), count, progress.update, smooth)
     for step, linearizer in zip(predictor.preparation.curves, fit.linearizers, strict=True):
         step.adopt(linearizer)
     predictor.record.curves = fit.curves
@@ -35,7 +36,8 @@ def _fit_curves_for_selection(predictor: Predictor, rows: Rows, progress: Progre
     """Curves for sparse heads. A few channels among many cannot sway the contest of curves, and
     outliers would decide which are selected, so ranks take the place of straight lines."""
     ranks = {"kind": "ranks", "reason": "Ranks suit the selection of channels.", "paired": False}
-    record, sample = predictor.record, rows.sample(factor_rows(rows.row_values)).take().views
+    record = predictor.record
+    sample = predictor.scaled(rows.sample(factor_rows(rows.row_values)).take().views)
     chosen = fit_curves(predictor, rows, progress).curves if rows.count > rows.row_values else []
     record.curves = []
     for index, (step, view) in enumerate(zip(predictor.preparation.curves, sample, strict=True)):

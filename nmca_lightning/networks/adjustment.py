@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.viewset import value_codes
 from nmca_lightning.errors import InputError
+from nmca_lightning.networks.depth import size_factors
 from nmca_lightning.networks.fitted import Fitted, filled
 from nmca_lightning.networks.record import Record
 from nmca_lightning.numerics.linalg import principal_axes
@@ -63,30 +64,6 @@ def covariate_terms(covariates: Sequence[dict[str, Any]], codes: Tensor) -> Tens
     return torch.cat(terms, dim=1).double()
 
 
-def _log_totals(view: Tensor, means: Tensor) -> Tensor:
-    """(rows, 1) in units of the mean total. Missing cells are taken to hold their usual share."""
-    view = view.double()
-    expected = (~view.isnan() * means).sum(dim=1, keepdim=True)
-    return (view.nansum(dim=1, keepdim=True) / expected).clamp_min(1e-3).log()
-
-
-def describe_depths(rows: Rows) -> list[dict[str, Any] | None]:
-    """``Record.depths``. A view whose totals are all alike has nothing to remove."""
-    found: list[dict[str, Any] | None] = [None] * len(rows.data.depth)
-    for index in (index for index, wanted in enumerate(rows.data.depth) if wanted):
-        view = rows.sample(2000).take().views[index].double()
-        if view.ndim != 2 or (view < 0).any():
-            raise InputError(
-                f"depth needs a table of counts, which {rows.data.names[index]} is not"
-            )
-        means = view.nanmean(dim=0).nan_to_num()
-        totals = _log_totals(view, means)[:, 0]
-        if (known := totals[~totals.isnan()]).std() > 1e-3:
-            knots = known.quantile(torch.linspace(0, 1, 4, dtype=known.dtype)).unique()
-            found[index] = {"knots": knots.tolist(), "levels": [], "means": means.tolist()}
-    return found
-
-
 def view_terms(record: Record, index: int, views: Any) -> Tensor:
     """(rows, terms) those of the covariates, and of the depth of view ``index`` of ``Views``."""
     view, context = views[index], getattr(views, "context", None)
@@ -97,7 +74,8 @@ def view_terms(record: Record, index: int, views: Any) -> Tensor:
     terms = covariate_terms(record.covariates, codes)
     if not record.depths or (depth := record.depths[index]) is None:
         return terms
-    totals = _log_totals(view, terms.new_tensor(depth["means"]))
+    # Scaling leaves depth in the pattern of zeros.
+    totals = size_factors(view, depth["means"]).log()
     return torch.cat([terms, covariate_terms([depth], totals)[:, 2:]], dim=1)
 
 

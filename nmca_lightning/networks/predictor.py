@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from nmca_lightning.data.rows import Rows, Views
 from nmca_lightning.data.viewset import default_names
 from nmca_lightning.errors import InputError
-from nmca_lightning.networks.adjustment import Adjustment, describe_covariates, describe_depths
+from nmca_lightning.networks.adjustment import Adjustment, describe_covariates
+from nmca_lightning.networks.depth import at_one_depth, describe_depths
 from nmca_lightning.networks.fitted import Affine, ViewNetwork
 from nmca_lightning.networks.fusion import Fusion
 from nmca_lightning.networks.preparation import Preparation
@@ -70,7 +71,7 @@ class Predictor(nn.Module):
         """(1 + views, rows, K) the shared estimate, then each view's own or NaN."""
         tensors, dtype = self._tensors(views)
         components = self.aligned(tensors)
-        shared = self.fusion(components, tensors, self.preparation)
+        shared = self.fusion(components, self.scaled(tensors), self.preparation)
         if self.record.view_weights is not None:
             weights = components.new_tensor(self.record.view_weights)[:, None]
             known = weights * ~components.isnan()
@@ -93,7 +94,9 @@ class Predictor(nn.Module):
             None
             if x is None
             else x.where(x.isnan(), network.linearize(step.linearize(x).nan_to_num(0))).to(dtype)
-            for x, step, network in zip(tensors, self.preparation, self.networks, strict=True)
+            for x, step, network in zip(
+                self.scaled(tensors), self.preparation, self.networks, strict=True
+            )
         ]
 
     def _tensors(self, views: Sequence[Any]) -> tuple[list[Any], torch.dtype]:
@@ -116,9 +119,15 @@ class Predictor(nn.Module):
     def _outputs(self, components: Tensor, dtype: torch.dtype) -> Tensor:
         return self.unmixing(components)[..., : self.record.n_found].to(dtype)
 
+    def scaled(self, views: Sequence[Any]) -> list[Any]:
+        """What the preparation reads."""
+        return [at_one_depth(self.record, index, view) for index, view in enumerate(views)]
+
     def prepared(self, index: int, views: Sequence[Any]) -> Tensor:
         """What view ``index``'s network reads."""
-        prepared = self.preparation[index](views[index].to(self.device))
+        prepared = self.preparation[index](
+            at_one_depth(self.record, index, views[index].to(self.device))
+        )
         return self.input_adjustment(index, prepared, views, self.record)
 
     def _features(self, index: int, views: Sequence[Any]) -> Tensor:
@@ -178,7 +187,7 @@ class Predictor(nn.Module):
             correlations, order = correlations[order.argsort()], torch.arange(len(order))
         self.record.view_weights = None if members is None else member_weights(components, members)
         positions = np.arange(rows.count)[:: -(-rows.count // CALIBRATION_ROWS)]
-        views = [view.to(self.device) for view in rows.take(positions).views]
+        views = self.scaled([view.to(self.device) for view in rows.take(positions).views])
         components = components[:, positions][..., order].to(self.device)
         # Each component rises with the first view's channel that follows it best.
         first = (components[0] - components[0].nanmean(dim=0)).nan_to_num()
