@@ -25,6 +25,7 @@ from nmca_lightning.progress import Progress
 from nmca_lightning.readers.meeg import is_recording
 from nmca_lightning.readers.source import Source
 from nmca_lightning.report import FILES, Analysis, write_results
+from nmca_lightning.report.folder import annotated_names
 
 # Each class whose arguments become options, with its title in the help and those left out.
 _SPLIT = set(signature(MultiviewDataModule).parameters)
@@ -143,7 +144,11 @@ def run() -> None:
         sys.path.append(str(Path.cwd()))
     config = _parse(_parser(), arguments)
     reader, fit, out = _reader(config), _estimator(config), Path(config.out).expanduser()
-    check_free(out, FILES, config.overwrite)
+    paths = dict.fromkeys(Source.parse(path).path for path in config.paths)
+    annotated = [path for path in paths if path.suffix.lower() in (".h5ad", ".h5mu")]
+    # Files of one name in several folders would get one copy.
+    annotated = list({path.name: path for path in annotated}.values())
+    check_free(out, [*FILES, *annotated_names(annotated)], config.overwrite)
     reading = {} if reader is None else _options(config, reader)
     command = shlex.join(["nmca", "analyze", *arguments])
     settings = {
@@ -163,5 +168,6 @@ def run() -> None:
         print(f"Fitting {len(data):,} rows; views and their channels: {sizes}", file=sys.stderr)
         with Progress("Analyzing"):
             analysis = Analysis(fit.fit(data), source, settings, notes)
-    write_results(analysis, out, config.overwrite)
-    print(*analysis.summary["verdict"], f"Wrote {out / FILES[0]}", sep="\n")
+            verdict = analysis.summary["verdict"]
+        write_results(analysis, out, config.overwrite, annotated)
+    print(*verdict, f"Wrote {out / FILES[0]}", sep="\n")

@@ -206,7 +206,7 @@ class SharedComponents(FittedComponents):
             # A list of views' components must escape scikit-learn's global choice of output.
             self.set_output(transform="default")
         with Progress("Fitting", self.progress):
-            self._fit(self._fitter(), self._paired(views, groups, covariates, is_fit=True))
+            self._fit(self._fitter(), self.paired(views, groups, covariates, is_fit=True))
         return self
 
     def fit_transform(
@@ -214,7 +214,10 @@ class SharedComponents(FittedComponents):
     ) -> Any:
         return self.fit(views, y, groups, covariates).transform(views, covariates, groups)
 
-    def _paired(self, views: Any, groups: Any, covariates: Any, is_fit: bool) -> ViewSet:
+    def paired(
+        self, views: Any, groups: Any = None, covariates: Any = None, is_fit: bool = False
+    ) -> ViewSet:
+        """The checked and joined training data, from the arguments of ``fit``."""
         views, groups, covariates = self._unpack(views, groups, covariates, is_fit)
         data = pair_views(views, groups=groups, min_views=1, covariates=covariates)
         return replace(data, depth=_depths(self.depth, data.names))
@@ -249,6 +252,7 @@ class SharedComponents(FittedComponents):
             self.correlations_ = evidence.correlations[:count]
             self.p_values_ = evidence.p_values[:count]
         model.record.n_found = count
+        self._grouped = data.groups is not None
         self._inspect(rows, candidates, matched)
         self._predictor = ViewPredictor(model, rows) if self.predictor else None
         if self.columns is None:
@@ -295,8 +299,10 @@ class SharedComponents(FittedComponents):
         model = self._model()
         if not self.n_components_:
             raise InputError("This fit found no component, so there is nothing to resample")
-        data = self._paired(views, groups, covariates, is_fit=False)
+        data = self.paired(views, groups, covariates)
         model.record.check_views(data)
+        if self._grouped and data.groups is None:
+            raise InputError("The fit had groups, so its intervals need them too")
         with Progress("Resampling", self.progress):
             _, design = find_design(paired_rows(data), self.cv)
             whole, units = self._decomposition(design.rows), np.arange(design.rows.count)

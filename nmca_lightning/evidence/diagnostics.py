@@ -1,6 +1,8 @@
 """Cautions about components that are shared, but may not be what they seem."""
 
 import numpy as np
+from sklearn.cluster import DBSCAN
+from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import PolynomialFeatures
 
 from nmca_lightning.evidence.candidates import consensus
@@ -11,6 +13,7 @@ _ROWS_PER_TERM, _MOST_TERMS, _MOST_INPUTS = 5, 100, 8
 _EXPLAINED = 0.75
 # How much closer than by chance the rows must lie to a curve or surface.
 _THINNESS = 0.05
+_NEIGHBOURS = 10
 
 
 def _agreement(own: np.ndarray) -> np.ndarray:
@@ -61,12 +64,28 @@ def _thickness(last: np.ndarray, earlier: np.ndarray) -> float:
     return max(1e-9, float(steepest)) ** -2
 
 
-def _follows(own: np.ndarray, earlier: np.ndarray) -> bool:
+def _largest_cluster(points: np.ndarray) -> np.ndarray:
+    """(rows,) True in the largest set that DBSCAN joins, with nine rows in ten as core points."""
+    reach = NearestNeighbors(n_neighbors=_NEIGHBOURS).fit(points).kneighbors()[0][:, -1]
+    labels = DBSCAN(max(1e-9, np.quantile(reach, 0.9)), min_samples=_NEIGHBOURS).fit_predict(points)
+    return labels == np.bincount(labels[labels >= 0]).argmax()
+
+
+def _is_close(own: np.ndarray, earlier: np.ndarray) -> bool:
     last = own.mean(axis=0)
     shuffled = np.random.default_rng(0).permutation(last)
     return _explained(own, earlier) > _EXPLAINED or (
         _thickness(last, earlier) < _THINNESS * _thickness(shuffled, earlier)
     )
+
+
+def _follows(own: np.ndarray, earlier: np.ndarray) -> bool:
+    if not _is_close(own, earlier):
+        return False
+    # A polynomial can pass through any few clusters, so it must also hold within one.
+    inside = _largest_cluster(np.column_stack([earlier, own.mean(axis=0)]))
+    own, earlier = own[:, inside], earlier[inside]
+    return _is_close(own - own.mean(axis=1, keepdims=True), earlier - earlier.mean(axis=0))
 
 
 def _dependence(own: np.ndarray, earlier: np.ndarray) -> str:

@@ -17,6 +17,7 @@ def model_figures(
     rows: Rows,
     groups: Sequence[Sequence[int]] | None = None,
     most: int | None = None,
+    with_loadings: bool = True,
 ) -> dict[str, Figure]:
     """The first ``most`` ``components`` of ``rows`` and, where they apply, their ``loadings`` and
     the ``curves``."""
@@ -25,8 +26,9 @@ def model_figures(
     shared = rows.collect(model.shared)[:, :most].numpy()
     figures = {"components": plots.plot_components(shared, labels, groups)}
     if all(len(shape) == 1 and None not in shape for shape in model.shapes):
-        tables = [table.iloc[:, :most] for table in loadings(model, rows)]
-        figures["loadings"] = plots.plot_loadings(tables, data.names)
+        if with_loadings:
+            tables = [table.iloc[:, :most] for table in loadings(model, rows)]
+            figures["loadings"] = plots.plot_loadings(tables, data.names)
         if model.linearizes:
             linearized = [view.cpu().numpy() for view in model.linearize(views)]
             raw = [view.double().numpy() for view in model.scaled(views)]

@@ -77,7 +77,9 @@ def resample_channels(
     """
     record, rows, count = whole.model.record, whole.rows, whole.components.shape[2]
     refits, n_units = refits and weights is not None, units.max() + 1
-    inputs = [*map(_filled, whole.channels if refits else whole.components)]
+    inputs = [
+        _filled(whole.within_groups(x)) for x in (whole.channels if refits else whole.components)
+    ]
     sizes = None
     if record.n_selected and weights and record.groups is None:
         sizes = np.array([(table != 0).sum() for table in weights])

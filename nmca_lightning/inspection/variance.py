@@ -24,9 +24,10 @@ _ELSEWHERE = 0.1
 
 def _regress(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """(inputs, targets) least-squares coefficients, without the attenuation of missing targets."""
-    gaps = np.isnan(targets)
-    found = np.linalg.pinv(inputs, rcond=1e-10) @ np.where(gaps, 0, targets)
-    return found / (1 - gaps.mean(axis=0)).clip(1e-9)
+    inverse, gaps = np.linalg.pinv(inputs, rcond=1e-10), np.isnan(targets)
+    if not gaps.any():
+        return inverse @ targets
+    return inverse @ np.where(gaps, 0, targets) / (1 - gaps.mean(axis=0)).clip(1e-9)
 
 
 @dataclass
@@ -153,6 +154,12 @@ class Decomposition:
             parts.axes, sizes[index] = parts.axes @ turn @ axes[:, ::-1], variances
         self.private_shares = np.array([own.sum() for own in sizes]) / self._widths
 
+    def within_groups(self, values: np.ndarray) -> np.ndarray:
+        """(rows, columns) less each group's mean, if the model removes the groups' offsets."""
+        if not self.model.record.centres_groups or self.rows.groups is None:
+            return values
+        return values - means_by(values, codes(self.rows.groups), ~np.isnan(values))
+
     def _tables(self, values: Sequence[np.ndarray]) -> list[pd.DataFrame]:
         titles = component_names(self.components.shape[2])
         named = zip(values, self.rows.data.channels, strict=True)
@@ -233,11 +240,12 @@ class Decomposition:
     def _along_patterns(self, parts: Parts, held: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The held-out rows (rows, K) along patterns that are fitted without them, and the (K,)
         variance of all rows there."""
-        values, shared = self.channels[parts.index], _whitened(known_mean(self.components))
+        values, shared = (
+            self.within_groups(self.channels[parts.index]),
+            _whitened(known_mean(self.components)),
+        )
         has = ~np.isnan(values).all(axis=1)
         values, shared = values[has], shared[has]
-        if self.model.record.centres_groups and self.rows.groups is not None:
-            values = values - means_by(values, codes(self.rows.groups)[has], ~np.isnan(values))
         trains = ~np.isin(self.rows.index[has], held.index)
         patterns = _regress(shared[trains], values[trains]).T
         patterns /= np.linalg.norm(patterns, axis=0).clip(1e-12)

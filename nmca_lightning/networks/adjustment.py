@@ -81,7 +81,7 @@ def view_terms(record: Record, index: int, views: Any) -> Tensor:
 
 def _powers(index: Tensor) -> Tensor:
     """(channels, rows, powers) of a (rows, channels) index within [-1, 1]."""
-    return index.T[..., None] ** torch.arange(_LINK_DEGREE + 1, device=index.device)
+    return torch.linalg.vander(index.T, N=_LINK_DEGREE + 1)
 
 
 class ViewAdjustment(Fitted):
@@ -101,7 +101,11 @@ class ViewAdjustment(Fitted):
         low, high = self["limits"]
         within = additive.clamp(low, high)
         index = (2 * within - low - high) / (high - low).clamp_min(1e-12)
-        return additive + (_powers(index) @ self["link"])[..., 0].T
+        # Horner's rule spares an array of all the powers.
+        link = torch.zeros_like(index)
+        for coefficients in self["link"][..., 0].T.flip(0):
+            link = torch.addcmul(coefficients, link, index)
+        return additive + link
 
     def fit(self, values: Tensor, terms: Tensor, groups: Tensor | None) -> None:
         gram = terms.T @ terms + 0.05 * torch.eye(terms.shape[1])

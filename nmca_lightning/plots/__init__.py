@@ -1,7 +1,9 @@
 """Arrays to figures, for TensorBoard, the report and your own scripts."""
 
-from nmca_lightning.plots.channels import plot_curves, plot_loadings, plot_topomaps
+from nmca_lightning.plots.channels import plot_curves, plot_loadings, plot_topomaps, plot_variance
 from nmca_lightning.plots.components import (
+    plot_agreement,
+    plot_by_label,
     plot_components,
     plot_correlations,
     plot_dependence,
@@ -9,6 +11,8 @@ from nmca_lightning.plots.components import (
 )
 
 __all__ = [
+    "plot_agreement",
+    "plot_by_label",
     "plot_components",
     "plot_correlations",
     "plot_curves",
@@ -16,4 +20,5 @@ __all__ = [
     "plot_loadings",
     "plot_time_courses",
     "plot_topomaps",
+    "plot_variance",
 ]

@@ -8,19 +8,21 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
+from nmca_lightning.notices import percentage
 from nmca_lightning.numerics.columns import Scale, known_mean
 from nmca_lightning.plots.layout import (
     MAX_COMPONENTS,
     add_legend,
-    channel_label,
     fix_layout,
     literal,
     panels,
+    short_name,
 )
 
 _LEGEND_LIMIT, _MAX_CURVES = 12, 150
-_BARS = 9
+_BARS, _NAME_LENGTH = 9, 34
 
 
 def _standard(values: np.ndarray) -> np.ndarray:
@@ -72,7 +74,7 @@ def plot_curves(
         for channel in named:
             axis.plot(
                 *curves[channel].T,
-                label=literal(channel_label(labels[channel] if labels else channel)),
+                label=literal(short_name(labels[channel] if labels else channel)),
             )
         axis.set(title=literal(names[index]), xlabel="measured (deviations)", ylabel="linearized")
         # A panel without a key has that of the panel before it.
@@ -81,18 +83,30 @@ def plot_curves(
     return fix_layout(figure, axes)
 
 
-def plot_loadings(loadings: Sequence[pd.DataFrame], names: Sequence[str]) -> Figure:
-    """Each component's strongest channels in each view, from (channels, K) correlations."""
+def plot_loadings(
+    loadings: Sequence[pd.DataFrame],
+    names: Sequence[str],
+    intervals: Sequence[np.ndarray] | None = None,
+) -> Figure:
+    """Each component's strongest channels in each view, from (channels, K) correlations.
+
+    Args:
+        intervals: For each view, their (channels, K, 2) intervals.
+    """
     n_components, each = min(loadings[0].shape[1], MAX_COMPONENTS), max(2, -(-_BARS // len(names)))
     height = 0.7 + 0.19 * sum(min(each, len(table)) for table in loadings)
-    figure, axes = panels(n_components, size=(3.6, height))
+    figure, axes = panels(n_components, per_row=2, size=(5.2, height))
     colours, longest = colormaps["tab10"](np.arange(len(names)) % 10), 0
     for k, axis in enumerate(axes):
-        tops = [t.iloc[:, k].sort_values(key=np.abs, ascending=False).iloc[:each] for t in loadings]
+        chosen = [np.argsort(-np.abs(t.to_numpy()[:, k]), kind="stable")[:each] for t in loadings]
+        tops = [table.iloc[rows, k] for table, rows in zip(loadings, chosen, strict=True)]
         places, owners = np.arange(sum(map(len, tops))), [len(top) for top in tops]
         own = np.repeat(colours, owners, axis=0)
         axis.hlines(-places, 0, np.concatenate(tops), own, lw=9, capstyle="butt")
-        channels = [literal(channel_label(name), 20) for top in tops for name in top.index]
+        if intervals is not None:
+            ends = np.vstack([own[rows, k] for own, rows in zip(intervals, chosen, strict=True)])
+            axis.hlines(-places, *ends.T, "black", lw=1)
+        channels = [literal(short_name(name), _NAME_LENGTH) for top in tops for name in top.index]
         axis.set_yticks(-places, channels, fontsize=8)
         axis.tick_params(left=False)
         axis.set_ylim(0.4 - len(places), 0.6)
@@ -101,6 +115,29 @@ def plot_loadings(loadings: Sequence[pd.DataFrame], names: Sequence[str]) -> Fig
         axis.set(title=f"component {k + 1}", xlim=(-1, 1), xticks=[-1, 0, 1])
     add_legend(figure, names, list(colours), "lower")
     return fix_layout(figure, axes, 0.25 + 0.075 * longest)
+
+
+def plot_variance(explained: pd.DataFrame, split: pd.DataFrame) -> Figure:
+    """(views, K) shares of each view's variance, beside its shared, private and other shares."""
+    shares, names = explained.to_numpy()[:, :MAX_COMPONENTS], [*map(literal, explained.index)]
+    figure = Figure(figsize=(10.8, 1.3 + 0.45 * len(names)), layout="constrained")
+    grid, bars = figure.subplots(1, 2, sharey=True, width_ratios=[max(3, shares.shape[1]), 5])
+    top = max(0.05, np.nan_to_num(shares).max())
+    grid.imshow(shares, "Blues", vmin=0, vmax=1.2 * top, aspect="auto")
+    for (view, k), share in np.ndenumerate(shares):
+        colour = "white" if share > 0.7 * top else "black"
+        grid.text(k, view, percentage(share), ha="center", va="center", color=colour, fontsize=9)
+    grid.set_xticks(range(shares.shape[1]), range(1, shares.shape[1] + 1))
+    grid.set_yticks(range(len(names)), names)
+    grid.set(xlabel="component")
+    starts = split.cumsum(axis=1) - split
+    for part, colour in zip(split, ("C0", "C1", "0.85"), strict=True):
+        bars.barh(range(len(names)), split[part], 0.7, starts[part], color=colour, label=part)
+    bars.set(xlabel="share of the view's variance", xlim=(0, 1))
+    bars.xaxis.set_major_formatter(PercentFormatter(1))
+    bars.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return figure
 
 
 def _placed_sensors(patterns: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from matplotlib.ticker import MaxNLocator
 
 from nmca_lightning.plots.layout import MAX_COMPONENTS, add_legend, fix_layout, literal, panels
 
-_MAX_POINTS = 2000
+_MAX_POINTS, _MAX_CLASSES = 2000, 20
+_BOX = (5, 25, 50, 75, 95)
 _MAX_TRACE, _CLOSE_UP = 10_000, 200
 
 
@@ -68,6 +69,55 @@ def plot_components(
         axis.scatter(points[:, first], points[:, second], c=colours, s=size, lw=0, alpha=0.7)
         axis.set(xlabel=titles[first], ylabel=titles[second])
     return fix_layout(figure, axes)
+
+
+def plot_agreement(
+    components: np.ndarray,
+    names: Sequence[str],
+    pairs: Sequence[Sequence[int]],
+    labels: np.ndarray | None = None,
+) -> Figure:
+    """Each of the (views, rows, K) components in one view against another, coloured by any labels.
+
+    Args:
+        pairs: The two views to draw for each component.
+    """
+    rows = np.random.default_rng(0).permutation(components.shape[1])[:_MAX_POINTS]
+    figure, axes = panels(min(len(pairs), MAX_COMPONENTS), per_row=4, size=(2.5, 2.5))
+    colours = _colours(figure, None if labels is None else labels[rows], len(rows), "right")
+    for k, (axis, pair) in enumerate(zip(axes, pairs, strict=False)):
+        x, y = components[list(pair)][:, rows, k]
+        axis.scatter(x, y, c=colours, s=6 if len(rows) > 200 else 16, lw=0, alpha=0.7)
+        first, second = (literal(names[view], 22) for view in pair)
+        axis.set(title=f"component {k + 1}", xlabel=first, ylabel=second)
+    return fix_layout(figure, axes)
+
+
+def plot_by_label(components: np.ndarray, labels: np.ndarray) -> Figure:
+    """Each of the (rows, K) components in each class or, for many numbers, against the label."""
+    is_number = pd.api.types.is_numeric_dtype(values := pd.Series(labels.tolist()))
+    counts = values.value_counts().iloc[:_MAX_CLASSES]
+    as_points = is_number and values.nunique() > _MAX_CLASSES
+    classes = sorted(counts.index, key=None if is_number else str)
+    height = 2.4 if as_points else 0.9 + 0.2 * len(classes)
+    figure, axes = panels(min(components.shape[1], MAX_COMPONENTS), size=(3.6, height))
+    titles = [literal(name, 20) for name in classes]
+    for k, (axis, own) in enumerate(zip(axes, components.T, strict=False)):
+        axis.set(title=f"component {k + 1}")
+        if as_points:
+            axis.scatter(values, own, s=6, lw=0, alpha=0.7)
+            axis.set(xlabel="label")
+            continue
+        parts = [own[(values == name) & ~np.isnan(own)] for name in classes]
+        low, first, median, third, high = np.array([np.percentile(p, _BOX) for p in parts]).T
+        places = -np.arange(len(classes))
+        colours = colormaps["tab10" if len(classes) <= 10 else "tab20"](-places)
+        axis.hlines(places, low, high, colours, lw=1)
+        axis.hlines(places, first, third, colours, lw=8, capstyle="butt")
+        axis.plot(median, places, "k|", ms=8)
+        axis.set_yticks(places, titles, fontsize=8)
+        axis.set_ylim(0.4 - len(places), 0.6)
+    return fix_layout(figure, axes, 0.65 if as_points else 0.25 + 0.075 * max(map(len, titles)))
 
 
 def plot_time_courses(

@@ -1,5 +1,6 @@
 """Panels, legends and safe labels, which all figures share."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,14 @@ def quiet_fonts() -> Iterator[None]:
 def channel_label(name: object) -> str:
     """A channel's name or, given its position from 0, its number from 1 as paths count it."""
     return f"channel {name + 1}" if isinstance(name, int | np.integer) else str(name)
+
+
+def short_name(name: object) -> str:
+    """A channel's label; of a lineage such as ``d__Bacteria;…;g__Blautia``, its last named rank."""
+    ranks = re.findall(r"(?:^|[;|])\s*([a-z])__([^;|]*)", label := channel_label(name))
+    if len(ranks) < 2 or not (named := [taxon for _, taxon in ranks if taxon]):
+        return label
+    return named[-1] if ranks[-1][1] else f"{named[-1]}, unnamed"
 
 
 def panels(

@@ -1,6 +1,8 @@
 """Matrices with named rows and columns: ``.h5ad``, ``.h5mu`` and Matrix Market."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -36,6 +38,15 @@ def read_anndata(path: Path) -> Any:
 
 def read_mudata(path: Path) -> Any:
     return _read_with("mudata", "read_h5mu", path)
+
+
+@contextmanager
+def edited_copy(path: Path, copy: Path) -> Iterator[Any]:
+    """The object in an ``.h5ad`` or ``.h5mu`` file, which is then written to ``copy``."""
+    yield (data := read_mudata(path) if path.suffix.lower() == ".h5mu" else read_anndata(path))
+    settings = import_module("anndata").settings.override(allow_write_nullable_strings=True)
+    with settings, warnings.catch_warnings(action="ignore"):
+        data.write(copy, compression="gzip")
 
 
 def _name_file(matrix: Path, kinds: tuple[str, ...]) -> pd.DataFrame | None:

@@ -7,22 +7,27 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from nmca_lightning import __version__
 from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules import MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.estimator import SharedComponents
 from nmca_lightning.evidence import theory_conditions
 from nmca_lightning.inspection.association import variance_explained_by
+from nmca_lightning.inspection.loadings import bounded, flat_arrays
 from nmca_lightning.numerics.columns import column_correlations
 from nmca_lightning.plots.layout import channel_label
 from nmca_lightning.report.verdict import verdict
-from nmca_lightning.views import pair_views
 
 _TOP_CHANNELS, _EXPLAINED_ROWS = 3, 20_000
+# A channel is stable if its loading's whole interval lies beyond this or, in a sparse fit, if it
+# is selected this often.
+_STABLE_LOADING, _STABLE_FREQUENCY, _STABLE_CHANNELS = 0.2, 0.8, 5
+# The total of fewer channels is just one more mixture of them.
+_FEWEST_COUNTED = 10
 _LIBRARIES = ("torch", "lightning", "numpy", "scipy", "scikit-learn")
 
 
@@ -39,15 +44,20 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
+def _by_view(table: pd.DataFrame | None, kind: str) -> dict[str, Any] | None:
+    return None if table is None else table.T.to_dict(kind)
+
+
 class Analysis:
     """What a report is made from.
 
     Args:
         fit: A fitted estimator, with its evidence.
-        data: What it was fitted to: a list of views or a DataModule. ``MNEViews`` adds topomaps
+        data: What it was fitted to: views, a table or a DataModule. ``MNEViews`` adds topomaps
             and the comparison with EOG and ECG channels.
         settings: What reproduces the fit; by default the estimator's arguments.
         notes: Messages about the data, such as which rows were left out.
+        groups, covariates: As given to the fit, if ``data`` does not carry them.
 
     Attributes:
         components: (rows, K) the shared estimate of every row that has a view.
@@ -57,9 +67,11 @@ class Analysis:
     def __init__(
         self,
         fit: SharedComponents,
-        data: Sequence[Any] | ViewSet | MultiviewDataModule,
+        data: Any,
         settings: Mapping[str, Any] | None = None,
         notes: Sequence[str] = (),
+        groups: Any = None,
+        covariates: Any = None,
     ) -> None:
         check_is_fitted(fit)
         if fit.evidence_ is None:
@@ -68,7 +80,7 @@ class Analysis:
         self.settings = dict(fit.get_params(deep=False) if settings is None else settings)
         self.recordings = data.recordings if isinstance(data, MNEViews) else None
         data = data.data if isinstance(data, MultiviewDataModule) else data
-        self.data = data if isinstance(data, ViewSet) else pair_views(data, min_views=1)
+        self.data = fit.paired(data, groups, covariates)
         paired = self.data.paired
         self.rows = Rows(self.data, np.arange(len(self.data)) if paired is None else paired)
         self.components = fit.shared(self.data)
@@ -81,6 +93,44 @@ class Analysis:
             name: [*map(channel_label, top)]
             for name, top in zip(self.data.names, tops, strict=True)
         }
+
+    @cached_property
+    def channels(self) -> pd.DataFrame | None:
+        """``SharedComponents.intervals``; None without components, or if they cannot be had."""
+        try:
+            return self.fit.intervals(self.data) if self.fit.n_components_ else None
+        except InputError as error:
+            self.notes.append(f"The loadings have no intervals. {error}")
+            return None
+
+    def _stable(self, component: str) -> dict[str, dict[str, Any]] | None:
+        """For each view, how many channels are stable in a component, and the surest of them."""
+        if (table := self.channels) is None:
+            return None
+        table = table[table["component"] == component]
+        least = np.maximum(table["loading_low"], -table["loading_high"])
+        is_stable = least > _STABLE_LOADING
+        if "frequency" in table:
+            is_stable = (table["frequency"] >= _STABLE_FREQUENCY) & (table["weight"] != 0)
+        table = table.loc[least[is_stable].sort_values(ascending=False).index]
+        table = table.assign(channel=table["channel"].map(channel_label))
+        shown = table.filter(regex="channel|loading|frequency")
+        return {
+            name: {"count": len(own), "top": own[:_STABLE_CHANNELS].to_dict("records")}
+            for name in self.data.names
+            for own in [shown[table["view"] == name]]
+        }
+
+    def _explained_by_totals(self) -> dict[str, np.ndarray]:
+        """For each view of counts, the share of each component that its rows' totals explain."""
+        rows, found = bounded(self.rows), {}
+        for name, view in zip(self.data.names, flat_arrays(rows.take().views), strict=True):
+            known = view[~np.isnan(view)]
+            is_counts = known.min() >= 0 and (known.min() == 0 or (known == known.round()).all())
+            if is_counts and view.shape[1] >= _FEWEST_COUNTED and self.fit.n_components_:
+                totals = np.where(np.isnan(view).all(axis=1), np.nan, np.nansum(view, axis=1))
+                found[name] = variance_explained_by(np.log1p(totals), self.components[rows.index])
+        return found
 
     def _explained(self) -> dict[str, np.ndarray]:
         """The share of each component that each label, group and covariate explains."""
@@ -104,7 +154,7 @@ class Analysis:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """Plain values, as ``summary.json`` holds them."""
-        fit, count, widths = self.fit, self.fit.n_components_, self.fit.n_features_in_
+        fit, count, widths = self.fit, self.fit.n_components_, self.fit.model_.widths
         conditions = theory_conditions(widths, count, self.rows.count) if count else []
         isa = None
         if fit.isa_ is not None:
@@ -113,6 +163,8 @@ class Analysis:
                 "dependence": fit.isa_.dependence_,
                 "gaussian": fit.isa_.gaussian_,
                 "identifiable": fit.isa_.identifiable_,
+                "stability": fit.isa_.stability_,
+                "unsure": fit.isa_.unsure_,
             }
         numbers = _plain(
             {
@@ -127,6 +179,15 @@ class Analysis:
                 "theory": [asdict(condition) for condition in conditions],
                 "isa": isa,
                 "strongest_channels": [self._strongest(k) for k in range(count)],
+                "stable_channels": [self._stable(name) for name in fit.get_feature_names_out()],
+                "variance_explained": _by_view(fit.variance_explained_, "list"),
+                "variance_split": _by_view(fit.variance_split_, "dict"),
+                "explained_by_totals": self._explained_by_totals(),
+                "depth": [
+                    n
+                    for n, own in zip(self.data.names, fit.model_.record.depths, strict=False)
+                    if own
+                ],
                 "eog_ecg": self._monitors(),
                 "shared_by": None
                 if fit.shared_by_ is None

@@ -1,22 +1,57 @@
 """The pictures of an analysis."""
 
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import torch
 from matplotlib.figure import Figure
 
 from nmca_lightning import plots
 from nmca_lightning.inspection.figures import model_figures
 from nmca_lightning.inspection.loadings import bounded
+from nmca_lightning.numerics.columns import column_correlations
 from nmca_lightning.report.analysis import Analysis
+
+_DRAWN_ROWS = 2000
+
+
+@torch.no_grad()
+def _agreement(analysis: Analysis) -> Figure:
+    """For each component, the two views in which it agrees best."""
+    rows, data = analysis.rows.sample(_DRAWN_ROWS), analysis.data
+    own = rows.collect(lambda views: torch.stack(analysis.fit.model_(views)), dim=1).numpy()
+    pairs = list(combinations(range(len(own)), 2))
+    best = np.argmax([np.diag(column_correlations(own[a], own[b])) for a, b in pairs], axis=0)
+    labels = None if data.labels is None else data.labels[rows.index]
+    return plots.plot_agreement(own, data.names, [pairs[place] for place in best], labels)
+
+
+def _intervals(analysis: Analysis) -> list[np.ndarray] | None:
+    if (table := analysis.channels) is None:
+        return None
+    ends = table[["loading_low", "loading_high"]].to_numpy()
+    ends = ends.reshape(-1, analysis.fit.n_components_, 2)
+    return np.split(ends, np.cumsum([len(own) for own in analysis.fit.loadings_[:-1]]))
 
 
 def report_figures(analysis: Analysis) -> dict[str, Figure]:
-    """Those that apply of ``correlations``, ``components``, ``loadings``, ``curves``,
-    ``time_courses``, ``dependence`` and ``topomaps``."""
+    """Those that apply of ``variance``, ``correlations``, ``agreement``, ``components``,
+    ``labels``, ``loadings``, ``curves``, ``time_courses``, ``dependence`` and ``topomaps``."""
     fit, evidence, data = analysis.fit, analysis.evidence, analysis.data
     scores = evidence.correlations, evidence.intervals, evidence.linear, evidence.null
     figures = {"correlations": plots.plot_correlations(*scores, fit.n_components_)}
     if not fit.n_components_:
         return figures
-    figures |= model_figures(fit.model_.predictor, bounded(analysis.rows), fit.groups_)
+    figures |= model_figures(fit.model_.predictor, bounded(analysis.rows), fit.groups_, None, False)
+    figures["agreement"] = _agreement(analysis)
+    if fit.variance_explained_ is not None:
+        figures["variance"] = plots.plot_variance(fit.variance_explained_, fit.variance_split_)
+    if data.labels is not None and pd.notna(data.labels).any():
+        rows = analysis.rows.sample(_DRAWN_ROWS).index
+        figures["labels"] = plots.plot_by_label(analysis.components[rows], data.labels[rows])
+    if all(isinstance(shape, int) for shape in data.shapes):
+        figures["loadings"] = plots.plot_loadings(fit.loadings_, data.names, _intervals(analysis))
     if evidence.serial or analysis.recordings is not None:
         courses = plots.plot_time_courses(analysis.components, data.row_ids, data.labels)
         figures["time_courses"] = courses

@@ -9,7 +9,8 @@ import jinja2
 from matplotlib.figure import Figure
 
 from nmca_lightning.evidence import LEVEL
-from nmca_lightning.plots.layout import MAX_COMPONENTS, quiet_fonts
+from nmca_lightning.notices import percentage
+from nmca_lightning.plots.layout import MAX_COMPONENTS, quiet_fonts, short_name
 from nmca_lightning.progress import Progress
 from nmca_lightning.report.analysis import Analysis
 from nmca_lightning.report.figures import report_figures
@@ -42,7 +43,11 @@ def render_page(analysis: Analysis) -> str:
         lstrip_blocks=True,
     )
     templates.filters.update(
-        r=correlation_text, p=p_text, literal=lambda value: json.dumps(value, ensure_ascii=False)
+        r=correlation_text,
+        p=p_text,
+        percent=percentage,
+        short=short_name,
+        literal=lambda value: json.dumps(value, ensure_ascii=False),
     )
     return templates.get_template("page.html").render(
         **analysis.summary,

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nmca_lightning.evidence import LEVEL
+from nmca_lightning.notices import percentage
 
 # Beyond these a component shares a quarter of its variance with an EOG or ECG channel, or
 # a fifth of it does not come back in a refit.
 _FOLLOWS, _STABLE = 0.5, 0.9
-_LISTED, _LARGE_SHARE = 6, 0.25
+_LISTED, _LARGE_SHARE, _MOSTLY = 6, 0.25, 0.5
 
 
 def correlation_text(value: float | None) -> str:
@@ -82,12 +83,30 @@ def _evidence(summary: dict[str, Any]) -> Iterator[str]:
         yield f"A refit on other rows does not closely reproduce {_named(shaky, noun)}."
 
 
-def _design(summary: dict[str, Any]) -> Iterator[str]:
+def _sharing(summary: dict[str, Any]) -> Iterator[str]:
     shared_by = [tuple(own) for own in summary["shared_by"] or []]
     if any(0 < len(own) < len(summary["views"]) for own in shared_by):
         for views in filter(None, dict.fromkeys(shared_by)):
             places = [k for k, own in enumerate(shared_by) if own == views]
             yield f"Shared by {_joined(views)}: {_named(places)}."
+    if summary["n_components"] and (split := summary["variance_split"]):
+        shared, private = (
+            _joined([f"{percentage(own[part])} of {name}" for name, own in split.items()])
+            for part in ("shared", "private")
+        )
+        yield f"On held-out rows, what is shared explains {shared}."
+        if any(own["private"] for own in split.values()):
+            yield f"Components that a view has alone explain {private}."
+
+
+def _design(summary: dict[str, Any]) -> Iterator[str]:
+    if summary["depth"]:
+        yield f"Depth of sequencing was removed from {_joined(summary['depth'])}."
+    for name, shares in summary["explained_by_totals"].items():
+        if deep := [k for k, share in enumerate(shares) if share and share >= _MOSTLY]:
+            advice = " If that is depth of sequencing, remove it with the option depth."
+            advice *= name not in summary["depth"]
+            yield f"The rows' totals in {name} explain most of {_named(deep)}.{advice}"
     removed = [*summary["covariates"], *["each group's offset"] * summary["centres_groups"]]
     if removed:
         yield f"Removed from every view first: {_joined(removed)}."
@@ -108,12 +127,14 @@ def _curves(summary: dict[str, Any]) -> Iterator[str]:
         for own in curves.values()
     }
     each = (f"{kind} for {_joined(views)}" for kind, views in kinds.items())
-    yield f"Curves chosen: {'; '.join(each)}."
+    text = f"Curves chosen: {'; '.join(each)}."
     for kind, reason in dict.fromkeys(
         pair for own in curves.values() for pair in own["not_tried"].items()
     ):
         views = [name for name, own in curves.items() if own["not_tried"].get(kind) == reason]
-        yield f"Not tried for {_joined(views)}: {kind}, as {reason}."
+        where = f" for {_joined(views)}" * (len(views) < len(curves))
+        text += f" Not tried{where}: {kind}, as {reason}."
+    yield text
 
 
 def _meaning(summary: dict[str, Any]) -> Iterator[str]:
@@ -122,20 +143,20 @@ def _meaning(summary: dict[str, Any]) -> Iterator[str]:
         yield (
             f"ISA unmixed them into {len(groups)} independent groups: {_joined(groups)}."
             if len(groups) > 1
-            else "ISA found no independent groups among them."
+            else "ISA found no separation: one group holds every component."
         )
+        if len(groups) > 1 and (unsure := [k for k, flag in enumerate(isa["unsure"]) if flag]):
+            reason = "Gaussian, or unstable between halves of the rows"
+            yield f"Treat {_named(unsure, 'group')} as unsure: {reason}."
         if not isa["identifiable"]:
             gaussian = _named([k for k, flag in enumerate(isa["gaussian"]) if flag])
-            yield f"{gaussian.capitalize()} look Gaussian, so no method can separate them."
+            yield f"{gaussian.capitalize()} look Gaussian, so ISA cannot separate them."
     for name, values in summary["eog_ecg"].items():
         if close := [k for k, value in enumerate(values) if abs(value) >= _FOLLOWS]:
             yield (
                 f"{name} correlates with {_named(close)} at {_series([values[k] for k in close])}: "
                 "that may be the eyes or the heart, and not the brain."
             )
-    for condition in summary["theory"]:
-        if not condition["holds"]:
-            yield f"The paper's {condition['name']} does not apply. {condition['sentence']}"
 
 
 def verdict(summary: dict[str, Any]) -> list[str]:
@@ -143,6 +164,7 @@ def verdict(summary: dict[str, Any]) -> list[str]:
     return [
         _headline(summary),
         *summary["caveats"],
+        *_sharing(summary),
         *_evidence(summary),
         *_design(summary),
         *_curves(summary),

@@ -273,3 +273,11 @@ def test_nutrimouse(real_data):
     assert fit.correlations_[0] >= 0.85 and not fit.evidence_.serial
     shuffled = [np.asarray(views[0]), np.random.default_rng(0).permutation(np.asarray(views[1]))]
     assert assessed(shuffled, "auto", "spline").n_components_ == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_clusters_alone_do_not_make_a_component_a_function_of_others(seed):
+    rng = np.random.default_rng(seed)
+    cells = rng.normal(size=(7, 4))[rng.integers(7, size=900)] + rng.normal(0, 0.1, (900, 4))
+    cells = np.linalg.svd(cells - cells.mean(axis=0), full_matrices=False)[0] * 30
+    assert mark_components(cells + rng.normal(0, 0.1, (2, 900, 4))) == [""] * 4

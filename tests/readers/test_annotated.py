@@ -89,3 +89,12 @@ def test_a_file_that_cannot_be_read_is_named_for_what_it_is(name, message):
     Path(name).write_bytes(b"\x89\xff\x00")
     with pytest.raises(InputError, match=message):
         read_views(name)
+
+
+def test_analyze_writes_a_copy_that_holds_the_results(cells, nmca):
+    cells.write("cells.h5mu")
+    nmca("analyze cells.h5mu --labels cells.h5mu:kind --n_components 1 --model cca --out out")
+    copy, table = mudata.read_h5mu("out/annotated_cells.h5mu"), pd.read_csv("out/components.csv")
+    assert_allclose(copy.obsm["X_nmca"], table[["shared_1"]], atol=1e-5)
+    loadings = pd.read_csv("out/channels.csv").query("view == 'rna'")["loading"]
+    assert_allclose(copy["rna"].varm["nmca_loadings"][:, 0], loadings, atol=1e-5)

@@ -47,7 +47,7 @@ def test_names_stay_text_and_the_page_needs_nothing_else(hostile, tmp_path):
     assert all(text in page.text for text in [*NAMES, "<img src=x>"])
     assert not {tag for tag, _ in page.elements} & {"script", "link", "b", "iframe", "a"}
     sources = [attributes["src"] for _, attributes in page.elements if "src" in attributes]
-    assert len(sources) == 4
+    assert len(sources) == 6
     assert all(source.startswith("data:image/png;base64,") for source in sources)
     assert pd.read_csv("out/components.csv")["id"][0] == "'@SUM(<b>0)"
     assert list(pd.read_csv("out/loadings.csv")["channel"][:3]) == [MARKUP, "'=1+1", NAMES[2]]
@@ -155,3 +155,31 @@ def test_nothing_is_cut_off_or_lies_under_a_key(count, name):
         assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
         assert not any(first.overlaps(second) for first, second in combinations(boxes, 2))
         assert min(axis.bbox.size.min() for axis in figure.axes) > 1.2 * figure.dpi
+
+
+def test_the_report_tells_shares_stable_taxa_and_depth():
+    rng = np.random.default_rng(0)
+    source, depth = rng.normal(size=(2, 200, 1))
+    lineage = "d__Bacteria;p__Firmicutes;c__Clostridia;o__Lachnospirales;f__Lachnospiraceae;g__"
+    names = [f"{lineage}Blautia", lineage, *(f"{lineage}G{n}" for n in range(18))]
+    slopes = np.r_[1.5, -1.5, np.zeros(18)]
+    views = [
+        pd.DataFrame(rng.poisson(np.exp(2 + depth + source * slopes)), columns=names) for _ in "ab"
+    ]
+    plain = Analysis(SharedComponents(2).fit(views), views).summary["verdict"]
+    assert "of view0" in plain[1] and not any("paper" in sentence for sentence in plain)
+    assert any("totals in view0 explain most of component 1" in sentence for sentence in plain)
+    analysis = Analysis(SharedComponents(1, depth=True, n_selected=2).fit(views), views)
+    assert not any("totals" in sentence for sentence in analysis.summary["verdict"])
+    stable = analysis.summary["stable_channels"][0]["view1"]
+    assert {own["channel"] for own in stable["top"]} == set(names[:2])
+    labels = report_figures(analysis)["loadings"].axes[0].get_yticklabels()
+    assert {label.get_text() for label in labels[:2]} == {"Blautia", "Lachnospiraceae, unnamed"}
+
+
+def test_a_report_without_the_fits_groups_has_no_intervals():
+    rng, groups = np.random.default_rng(0), np.arange(100) // 2
+    views = list(rng.normal(size=(100, 1)) + rng.normal(size=(2, 100, 3)))
+    fit = SharedComponents(1, "cca").fit(views, groups=groups)
+    assert "need them too" in Page(render_page(Analysis(fit, views))).text
+    assert len(Analysis(fit, views, groups=groups).channels) == 6
