@@ -12,7 +12,7 @@ from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.networks.fitted import Fitted, filled
 from nmca_lightning.numerics.moments import is_complete, may_have_gaps
-from nmca_lightning.numerics.splines import Basis, Curves
+from nmca_lightning.numerics.splines import Basis, Curves, EvenBasis
 from nmca_lightning.solvers.factors import Factors, factor_rows, fit_factors
 from nmca_lightning.solvers.linearizer import NO_RATES, Linearizer
 from nmca_lightning.solvers.sensors import Sensors
@@ -138,7 +138,7 @@ class ChannelCurves(_WithFactors):
     def _make_linearizer(self) -> Linearizer:
         curves, sensors = Curves(Basis(self["knots"]), self["coefficients"]), None
         if self["response"].numel():
-            response = Curves(Basis(self["response_knots"]), self["response"])
+            response = Curves(EvenBasis(self["response_knots"]), self["response"])
             sensors = Sensors(self.factors, response, self["sensor_noise"])
         return Linearizer(self["rates"], curves, self.factors, sensors)
 

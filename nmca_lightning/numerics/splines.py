@@ -4,7 +4,7 @@ Values are laid out (channels, rows) here, as ``searchsorted`` needs them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -95,6 +95,18 @@ class Basis:
         return splines[:, 1:]
 
 
+class EvenBasis(Basis):
+    """A basis on evenly spaced knots, where finding a value's piece takes no search."""
+
+    def locate(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        first, pieces = self.knots[:, :1], self.knots.shape[1] - 1
+        position = (values - first) * (pieces / (self.knots[:, -1:] - first))
+        piece = position.detach().nan_to_num(0).clamp_(0, pieces - 1).long()
+        position = position - piece
+        fraction = position.clamp(0, 1)
+        return piece, fraction, position - fraction
+
+
 def _horner(polynomial: Tensor, piece: Tensor, fraction: Tensor) -> Tensor:
     result = polynomial[-1].gather(1, piece)
     for coefficient in polynomial.unbind()[-2::-1]:
@@ -142,7 +154,9 @@ class Curves:
         return self.evaluate(values)[0]
 
     def select(self, channels: slice) -> "Curves":
-        return Curves(Basis(self.basis.knots[channels]), self.coefficients[channels])
+        return Curves(
+            replace(self.basis, knots=self.basis.knots[channels]), self.coefficients[channels]
+        )
 
     def only(self, kept: Tensor) -> "Curves":
         """Zero everywhere in the channels that the (channels,) mask leaves out."""
@@ -163,6 +177,13 @@ def log_slope_penalty(size: int, stiffness: float, roughness: float) -> Tensor:
     first = torch.eye(size, dtype=torch.float64).diff(dim=0) / spacing
     second = first.diff(dim=0) / spacing
     return spacing * (stiffness * first.T @ first + roughness * second.T @ second)
+
+
+def growth(change: Tensor) -> Tensor:
+    """A factor on a curve's steps: 1 + change, bent so that it stays positive. A curve is linear in
+    its steps, so this follows the narrow valleys of a close fit far better than an exponential."""
+    change = change.clamp(-2, 4)
+    return torch.where(change > -0.3, 1 + change, 0.7 * ((change + 0.3) / 0.7).exp())
 
 
 def side_by_side(views: Sequence[Tensor]) -> Tensor:

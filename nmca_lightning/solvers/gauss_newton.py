@@ -20,7 +20,7 @@ from nmca_lightning.numerics.linalg import (
     whiten_views,
 )
 from nmca_lightning.numerics.moments import ViewMoments, spans
-from nmca_lightning.numerics.splines import Basis, Curves
+from nmca_lightning.numerics.splines import Basis, Curves, growth
 
 # Coefficients up to which a Cholesky factor is quicker than conjugate gradients.
 _DIRECT_LIMIT = 1200
@@ -191,7 +191,7 @@ class Objective:
             while point is start and damping < 1e10:
                 change = stepper(damping)
                 for length, relief in ((1.0, 0.2), (0.4, 3.0)):
-                    trial = self._at(start.steps * _growth(length * change))
+                    trial = self._at(start.steps * growth(length * change))
                     if trial is not None and trial.cost < start.cost:
                         point, damping = trial, max(damping * relief, 0.01)
                         break
@@ -243,10 +243,3 @@ def _iterative(
         return conjugate_gradients(product, own + blocks, target)
 
     return solve
-
-
-def _growth(change: Tensor) -> Tensor:
-    """1 + change, bent so that it stays positive. The views are linear in the steps, so this
-    follows the narrow valleys of a near-exact fit far better than an exponential does."""
-    change = change.clamp(-2, 4)
-    return torch.where(change > -0.3, 1 + change, 0.7 * ((change + 0.3) / 0.7).exp())

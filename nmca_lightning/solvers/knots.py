@@ -46,6 +46,11 @@ class Marginals:
         ranks = sum(torch.searchsorted(rising, known, right=side) for side in (False, True))
         return known, torch.special.ndtri(ranks / (2 * counts))
 
+    def clipped(self) -> Tensor:
+        """(channels, rows) True for values that are tied at an end of their channel's range."""
+        at_ends = self.values == self.range.T[..., None]
+        return (at_ends & (at_ends.sum(dim=2, keepdim=True) > 2)).any(dim=0)
+
     def standardise(self, values: Tensor) -> Tensor:
         return (values - self.means) / self.deviations
 

@@ -81,10 +81,13 @@ class Sample:
     def exact(self) -> Tensor:
         """(rows,) the complete ones, if they are enough: a filled cell hides how closely curves
         can agree."""
-        complete = is_complete(self.views)
-        counts = [int(complete[part].sum()) for part in (self.fitting, ~self.fitting)]
+        return self.if_enough(is_complete(self.views), self.everything)
+
+    def if_enough(self, rows: Tensor, otherwise: Tensor) -> Tensor:
+        """The (rows,) mask, if it leaves enough to learn fine curves from and to score them."""
+        counts = [int(rows[part].sum()) for part in (self.fitting, ~self.fitting)]
         enough = min(counts[0], 4 * counts[1]) >= max(FEWEST_COMPLETE, 4 * sum(self.widths))
-        return complete if enough else self.everything
+        return rows if enough else otherwise
 
     def held_out(self, fit: Candidate) -> Tensor:
         """(views, held-out rows, K)."""
@@ -175,6 +178,8 @@ def _fine_stages(sample: Sample) -> Iterator[tuple[Candidate, Curves]]:
     widths, rates = sample.widths, [NO_RATES] * len(sample.widths)
     values, width = sample.filled(rates), sum(widths)
     marginals = Marginals(values)
+    # No curve can undo clipping.
+    usable = sample.if_enough(sample.exact & ~marginals.clipped().any(dim=0), sample.exact)
 
     def solve(start: Curves, weights: Tensor, ridge: float) -> tuple[Curves, Directions, Tensor]:
         data = Disagreement(start.basis, values, widths, weights, [ridge] * len(widths))
@@ -187,9 +192,9 @@ def _fine_stages(sample: Sample) -> Iterator[tuple[Candidate, Curves]]:
 
     def row_weights(components: Tensor) -> Tensor:
         errors = robust.disagreement(components)
-        typical = errors[sample.fitting & sample.exact].median(dim=0).values.clamp_min(1e-14)
+        typical = errors[sample.fitting & usable].median(dim=0).values.clamp_min(1e-14)
         # Rows in the tails disagree at first, the more so in wide views, and the curves need them.
-        return sample.exact / (1 + (errors / typical).mean(dim=1) / max(100, width**2 / 10))
+        return usable / (1 + (errors / typical).mean(dim=1) / max(100, width**2 / 10))
 
     def refit(curves: Curves, weights: Tensor, ridge: float) -> Solution:
         curves, directions, _ = solve(curves, weights, ridge)
@@ -197,12 +202,12 @@ def _fine_stages(sample: Sample) -> Iterator[tuple[Candidate, Curves]]:
 
     pieces, ridge = min(max(FIRST_PIECES[0], 1000 // width), FIRST_PIECES[1]), 1e-3
     scores = marginals.matching(pieces).only(marginals.varies)(values).nan_to_num()
-    weights = (sample.exact & ~robust.suspect_rows(scores)).double()
+    weights = (usable & ~robust.suspect_rows(scores)).double()
     curves = Marginals(values[:, weights > 0]).matching(pieces)
     for _ in range(8):
         curves, directions, components = solve(curves, weights * sample.fitting, ridge)
         weights = row_weights(components)
-        residuals = robust.robust_residuals(components[:, ~sample.fitting & sample.exact])
+        residuals = robust.robust_residuals(components[:, ~sample.fitting & usable])
         sizes = torch.cat(directions.weights).square().sum(dim=0) / len(widths)
         ridge = max(1e-12, _FLOOR * float((residuals / sizes).min()))
         yield Candidate(components, partial(refit, curves, weights, ridge)), curves

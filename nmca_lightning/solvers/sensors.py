@@ -12,7 +12,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nmca_lightning.numerics.linalg import conjugate_gradients, outer_rows, times
-from nmca_lightning.numerics.splines import Basis, Curves, evenly, log_slope_penalty
+from nmca_lightning.numerics.splines import (
+    Basis,
+    Curves,
+    EvenBasis,
+    evenly,
+    growth,
+    log_slope_penalty,
+)
 from nmca_lightning.solvers.factors import Factors, posterior
 from nmca_lightning.solvers.knots import Marginals
 
@@ -176,7 +183,7 @@ def fit_sensors(values: Tensor, guesses: Tensor, factors: Factors, pieces: int) 
     marginals, rank = Marginals(values), factors.loadings.shape[1]
     values = torch.where(marginals.varies[:, None], marginals.standardise(values), torch.nan)
     reach = torch.full_like(factors.noise, _REACH)
-    scoring = _Scoring(values, Basis(evenly(-reach, reach, pieces + 1)), rank)
+    scoring = _Scoring(values, EvenBasis(evenly(-reach, reach, pieces + 1)), rank)
     log_slopes = Marginals(guesses).slopes_to(Marginals(values), scoring.basis.sites).log()
     parameters = torch.cat([factors.loadings, 0 * reach, log_slopes], dim=1)
     heights, slopes = scoring.model(parameters, reach, reach).response.evaluate(guesses)
@@ -191,10 +198,12 @@ def fit_sensors(values: Tensor, guesses: Tensor, factors: Factors, pieces: int) 
         at = _Linearization(model, values, model.refine(values, scores, 2)[0])
         gain = torch.inf if best is None else best.cost - at.cost
         best, rate = (at, rate) if best is None or gain > 0 else (best, rate / 2)
-        if abs(gain) < 2e-3 * values.numel():
+        if abs(gain) < 2e-3 * values.shape[1] * (len(values) - rank) or rate < 0.2:
             break
         step = rate * scoring.step(scoring.gradient(parameters, at), at)
-        parameters = parameters + step / step.abs().amax(dim=1, keepdim=True).clamp_min(1)
+        step = step / step.abs().amax(dim=1, keepdim=True).clamp_min(1)
+        step[:, rank + 1 :] = growth(step[:, rank + 1 :]).log()
+        parameters = parameters + step
         noises, scores = scoring.noises(at), at.scores
     assert best is not None
     model = best.model

@@ -76,8 +76,9 @@ def _few_sources(values: Tensor) -> Factors | None:
     drops = gains[:-1] / (gains[1:].clamp_min(0) + 0.01) * (errors[:-1] < 0.8 * errors.min())
     if len(errors) < 4 or drops.max() < 1.5 or errors.min() > -0.4:
         return None
-    # One factor too many costs little, and one too few costs much.
-    return factors.leading(int(drops.argmax()) + 2)
+    # A weak source may follow the drop, and leaving it out costs more than one factor too many.
+    rank = int(drops.argmax()) + 1
+    return factors.leading(rank + int((gains[rank:] > 0.025).cumprod(dim=0).sum()))
 
 
 def _candidates(view: Tensor) -> tuple[dict[str, Linearizer], dict[str, str]]:
