@@ -1,151 +1,155 @@
-"""The default model's dist on simulated views, through the estimator.
+"""The default model's error against known sources, and its held-out correlation on real data."""
 
-Usage: python benchmarks/accuracy.py [--seeds 30] [--first-seed 6000] [CASE ...]
-"""
-
-import argparse
-import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
 
 import numpy as np
-from scipy.linalg import subspace_angles
-from sklearn.preprocessing import SplineTransformer
+from scipy.stats import rankdata
+from sklearn.linear_model import LogisticRegression
 
+from benchmarks import baselines, simulated, tables
+from benchmarks.common import dist, heading, mean_correlation, row, timed
+from benchmarks.picture import picture
 from nmca_lightning import SharedComponents
-from nmca_lightning.datamodules import Synthetic
 
-CURVES = [
-    np.arcsinh,
-    lambda x: np.sinh(x / 3),
-    lambda x: np.logaddexp(0, x) + 0.05 * x,
-    lambda x: np.arctan(x) + 0.05 * x,
-    lambda x: x + 0.8 * np.sin(x),
-    lambda x: -np.exp(-x / 2),
-    lambda x: np.where(x > 0, x, 0.3 * x),
-    lambda x: np.sign(x) * np.log1p(abs(x)),
-    lambda x: x / (1 + abs(x)) + 0.03 * x,
-]
-PRIVATE = [
-    lambda rng, size: rng.uniform(-2, 2, size),
-    lambda rng, size: rng.laplace(size=size),
-    lambda rng, size: rng.exponential(size=size) - 1,
-    lambda rng, size: rng.standard_t(5, size),
-    lambda rng, size: rng.choice([-1, 1], size) + 0.4 * rng.standard_normal(size),
-]
+# The paper's dist on its own recipe.
+PAPER_DIST = 0.035
 
 
-def dist(estimate, truth):
-    return np.sin(subspace_angles(estimate - estimate.mean(0), truth - truth.mean(0)).max())
+def _fit(views: list[np.ndarray], k: int, model: str = "spline") -> SharedComponents:
+    # The p-values and the view predictor leave the components as they are.
+    return SharedComponents(k, model, assess=False, progress=False, predictor=False).fit(views)
 
 
-def paper(seed, **options):
-    """Views, sources and how many of their rows train; 1,000 fresh rows follow."""
-    data = Synthetic(seed=seed, n_held_out=500, **options)
-    return data.data.views, data.data.sources, data.n_samples
+def _parts(draw: simulated.Draw) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the training rows and of the fresh ones."""
+    fresh = np.arange(len(draw.sources))[::-1] < simulated.N_FRESH
+    return ~fresh, fresh
 
 
-def invented(seed):
-    rng, views = np.random.default_rng(seed), []
-    sources = rng.uniform(-1.2, 1.2, (2000, 2)) if seed % 2 else rng.laplace(0, 0.5, (2000, 2))
-    for width in (4, 6, 9):
-        private = PRIVATE[rng.integers(len(PRIVATE))](rng, (2000, width - 2))
-        mixed = np.c_[sources, private] @ rng.standard_normal((width, width))
-        views.append(np.column_stack([CURVES[rng.integers(len(CURVES))](x) for x in mixed.T]))
-    return views, sources, 1000
+def _recovered(draw: simulated.Draw) -> tuple[np.ndarray, str, float]:
+    """The sources of all rows, the kinds of curve that were chosen, and the fit's CPU seconds."""
+    train = [view[_parts(draw)[0]] for view in draw.views]
+    fit, seconds = timed(_fit, train, draw.sources.shape[1])
+    kinds = "+".join(sorted({own["kind"] for own in fit.model_.record.curves}))
+    return fit.shared(draw.views), kinds, seconds
 
 
-def outliers(views, rng):
-    rows = rng.choice(1000, 10, replace=False)
-    for row in rows:
-        view, channel = views[rng.integers(2)], rng.integers(5)
-        view[row, channel] += rng.choice([-1, 1]) * rng.uniform(5, 30) * view[:, channel].std()
-    return rows
-
-
-def clipped(views, rng):
-    damaged = np.zeros(len(views[0]), bool)
-    for view in views:
-        channel = view[:, rng.integers(5)]
-        low, high = np.quantile(channel, [0.025, 0.975])
-        damaged |= (channel < low) | (channel > high)
-        channel[:] = channel.clip(low, high)
-    return damaged
-
-
-def quantised(views, rng):
-    channel = views[1][:, rng.integers(5)]
-    step = np.ptp(channel) / 255
-    channel[:] = np.round(channel / step) * step
-    return []
-
-
-def repeated(views, rng):
-    views[0] = np.c_[views[0], np.full(len(views[0]), 3.0), views[0][:, rng.integers(5)]]
-    return []
-
-
-CASES = {
-    "paper": {},
-    "n500": {"n_samples": 500},
-    "n10000": {"n_samples": 10_000},
-    "-20dB": {"scir_db": -20},
-    "cubic": {"distortion": "cubic", "sources": "gaussian", "n_components": 3},
-    "invented": {"make": invented},
-    "noise0.1%": {"n_samples": 5000, "noise": 0.001},
-    "noise1%": {"n_samples": 5000, "noise": 0.01},
-    "noise5%": {"n_samples": 5000, "noise": 0.05},
-    "outliers": {"damage": outliers},
-    "clipped": {"damage": clipped},
-    "quantised": {"damage": quantised},
-    "repeated": {"damage": repeated},
-    "surplus": {"surplus": 1},
-    "wide": {"n_samples": 5000, "n_channels": [130, 151]},
-}
-
-
-def additive_fit(views, sources):
-    """Least squares from cubic splines of every channel to the true sources."""
-    design = SplineTransformer(n_knots=25, knots="quantile").fit_transform(np.hstack(views))
-    return design @ np.linalg.lstsq(design, sources, rcond=1e-9)[0]
-
-
-def trial(seed, make=paper, damage=None, surplus=0, **options):
-    views, sources, n_train = make(seed, **options)
-    views, sound = list(views), np.ones(len(sources), bool)
-    if damage:
-        sound[damage(views, np.random.default_rng(seed))] = False
-    train, k = np.arange(len(sources)) < n_train, sources.shape[1]
-    start = time.process_time()
-    # The extra fits behind p-values leave the model as it is.
-    fit = SharedComponents(k + surplus, assess=False).fit([view[train] for view in views])
-    result = {"cpu seconds": time.process_time() - start}
-    found = fit.shared(views)[:, :k]
-    for name, rows in {"training": train & sound, "fresh": ~train & sound}.items():
-        result[name] = dist(found[rows], sources[rows])
-    if options.get("noise"):
-        result["given the truth"] = dist(
-            additive_fit([v[train] for v in views], sources[train]), sources[train]
-        )
-    return result
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}".replace("%", "%%"))
-    parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--first-seed", type=int, default=6000)
-    parser.add_argument("--each", action="store_true", help="print every seed's result")
-    args = parser.parse_args()
-    print("median / mean / 90th percentile / worst")
-    for case in args.cases or CASES:
+def exact(cases: list[str] | None = None, seeds: int = 30, first_seed: int = 7000) -> None:
+    """dist on views without noise, on the training rows and on fresh ones."""
+    heading("Case", "Median", "Worst", "Over 0.035", "Fresh: median", "Worst", "Seconds")
+    for case in cases or simulated.EXACT:
         results = []
-        for seed in range(args.first_seed, args.first_seed + args.seeds):
-            results.append(trial(seed, **CASES[case]))
-            if args.each:
-                print(seed, results[-1], flush=True)
-        for key in results[0]:
-            x = np.array([result[key] for result in results])
-            figures = " / ".join(
-                f"{v:.2g}" for v in (np.median(x), x.mean(), np.quantile(x, 0.9), x.max())
+        for seed in range(first_seed, first_seed + seeds):
+            draw = simulated.EXACT[case](seed)
+            found, _, seconds = _recovered(draw)
+            scored = [part if draw.sound is None else part & draw.sound for part in _parts(draw)]
+            results.append([dist(found[rows], draw.sources[rows]) for rows in scored] + [seconds])
+        training, fresh, seconds = np.transpose(results)
+        failures = f"{np.sum(training > PAPER_DIST)} of {seeds}"
+        typical = np.median([training, fresh, seconds], axis=1)
+        row(case, typical[0], training.max(), failures, typical[1], fresh.max(), typical[2])
+
+
+def noisy(cases: list[str] | None = None, seeds: int = 10, first_seed: int = 7000) -> None:
+    """Median dist beside the limit, which is that of the posterior mode under the true model. The
+    paper's recipe is scored on its training rows, and the other cases on fresh rows."""
+    heading("Case", "dist", "Limit", "Median ratio", "Worst ratio", "Curves", "Seconds")
+    for case in cases or simulated.NOISY:
+        results, chosen = [], Counter()
+        for seed in range(first_seed, first_seed + seeds):
+            draw = simulated.NOISY[case](seed)
+            found, kinds, seconds = _recovered(draw)
+            rows = _parts(draw)[0 if case.startswith("paper") else 1]
+            limit = dist(draw.best(draw.views)[rows], draw.sources[rows]) if draw.best else np.nan
+            results.append([dist(found[rows], draw.sources[rows]), limit, seconds])
+            chosen[kinds] += 1
+        ours, limit, seconds = np.transpose(results)
+        kinds = ", ".join(f"{kind} {count}" for kind, count in chosen.most_common())
+        medians = np.median([ours, limit, ours / limit, seconds], axis=1)
+        row(case, *medians[:3], np.max(ours / limit), kinds, medians[3])
+
+
+def gaps(
+    shares: tuple[float, ...] = (0.02, 0.05, 0.1, 0.15, 0.2),
+    model: str = "spline",
+    seeds: int = 10,
+    first_seed: int = 7000,
+) -> None:
+    """Median dist on fresh rows after a fit to 7 + 9 channels with cells missing at random."""
+    titles = "Complete rows", "The same, fitted to complete rows", "All rows", "Their limit"
+    heading("Missing", *titles, "Seeds behind by over 0.01")
+    for share in shares:
+        results = []
+        for seed in range(first_seed, first_seed + seeds):
+            whole = simulated.FEW_SENSORS(seed)
+            draw = simulated.with_gaps(whole, share, np.random.default_rng([seed, 2]))
+            train, fresh = _parts(draw)
+            complete = ~np.isnan(np.hstack(draw.views)).any(axis=1)
+            fit, dropped = (
+                _fit([view[rows] for view in draw.views], 3, model)
+                for rows in (train, train & complete)
             )
-            over = "" if "seconds" in key else f", {np.sum(x > 0.035)} over 0.035"
-            print(f"{case:10} {key:16} {figures}{over}", flush=True)
+            found = fit.shared(whole.views), dropped.shared(whole.views), fit.shared(draw.views)
+            found += (draw.best(draw.views),)
+            results.append([dist(own[fresh], draw.sources[fresh]) for own in found])
+        behind = sum(ours > rival + 0.01 for ours, rival, *_ in results)
+        row(f"{share:.0%}", *np.median(results, axis=0), f"{behind} of {seeds}")
+
+
+def _scores(method: baselines.Method, study: tables.Study, train: np.ndarray) -> list[float]:
+    """Pearson, Spearman and label accuracy on the other rows, and the CPU seconds."""
+    parts = [[view[rows] for view in study.views] for rows in (train, ~train)]
+    (fitted, found), seconds = timed(method, *parts, study.n_components)
+    accuracy = np.nan
+    if len(study.labels):
+        scales = np.std(fitted, axis=1, keepdims=True)
+        inputs = [np.mean(part / scales, axis=0) for part in (fitted, found)]
+        classifier = LogisticRegression(max_iter=1000).fit(inputs[0], study.labels[train])
+        accuracy = classifier.score(inputs[1], study.labels[~train])
+    return [mean_correlation(found), mean_correlation(rankdata(found, axis=1)), accuracy, seconds]
+
+
+def real(
+    data: Path,
+    studies: list[str] | None = None,
+    splits: int = 5,
+    first_seed: int = 7000,
+    peers: bool = False,
+) -> None:
+    """Pearson / Spearman / label accuracy on a random quarter of the rows that was not fitted.
+
+    Args:
+        data: The folder of the data sets.
+        peers: Add cca-zoo and mofapy2, which are given log1p of the non-negative channels.
+    """
+    methods = {"Default": baselines.ours, **baselines.BY_HAND, **(baselines.PEERS if peers else {})}
+    heading("Data", *methods, "Lead over the best by hand", "Seconds")
+    leads = []
+    for name in studies or tables.STUDIES:
+        study = tables.STUDIES[name](data)
+        n_rows = len(study.views[0])
+        seeds = range(first_seed, first_seed + splits)
+        trains = [np.random.default_rng(seed).permutation(n_rows) < 0.75 * n_rows for seed in seeds]
+        scores = {
+            title: np.mean([_scores(method, study, train) for train in trains], axis=0)
+            for title, method in methods.items()
+        }
+        leads.append((scores["Default"] - np.max([scores[m] for m in baselines.BY_HAND], 0))[:2])
+        cells = ["{:.3f} / {:.3f} / {:.2f}".format(*own) for own in scores.values()]
+        row(name, *cells, "{:+.3f} / {:+.3f}".format(*leads[-1]), scores["Default"][3])
+    print("\nMean lead: {:+.3f} / {:+.3f}".format(*np.mean(leads, axis=0)))
+
+
+def drift(data: Path) -> None:
+    """The correlation on the later hours of the air-quality data, after a fit to the first."""
+    views = tables.air_quality(data)
+    heading("Fitted to the first", "Default", "Ridge CCA")
+    for share in (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8):
+        train, test = zip(*[np.split(v, [int(share * len(v))]) for v in views], strict=True)
+        methods = baselines.ours, partial(baselines.ours, model="cca")
+        row(f"{share:.0%}", *[mean_correlation(m(list(train), list(test), 2)[1]) for m in methods])
+
+
+COMMANDS = [exact, noisy, gaps, real, drift, picture]

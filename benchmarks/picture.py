@@ -1,9 +1,5 @@
-"""Draws the README's picture: what the default model recovers on fresh rows of Synthetic.
+"""The README's picture."""
 
-Usage: python benchmarks/picture.py [--seed 0] [--out docs/images/recovery.png]
-"""
-
-import argparse
 from pathlib import Path
 
 import numpy as np
@@ -53,18 +49,12 @@ def draw_curves(panel, observed, undistorted, linearized):
     axes[0, 0].legend(frameon=False)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--out", type=Path, default=Path(__file__).parents[1] / "docs/images/recovery.png"
-    )
-    args = parser.parse_args()
-
-    data = Synthetic(seed=args.seed)
+def picture(seed: int = 0, out: Path = Path("docs/images/recovery.png")) -> None:
+    """Draw what the default model recovers on fresh rows of Synthetic."""
+    data = Synthetic(seed=seed)
     train, test = views_of(data, "train"), views_of(data, "test")
     # The same seed draws the same mixtures, so this is each channel before its curve.
-    undistorted = views_of(Synthetic(seed=args.seed, distortion="none"), "test")
+    undistorted = views_of(Synthetic(seed=seed, distortion="none"), "test")
     sources = data.rows("test").take().sources.double().numpy()
     spline, linear = (SharedComponents(2, model).fit(train) for model in ("spline", "cca"))
 
@@ -73,10 +63,5 @@ def main():
     estimates = {"Recovered": spline.shared(test), "Linear CCA": linear.shared(test)}
     draw_components(top, sources, estimates)
     draw_curves(bottom, test, undistorted, spline.linearize(test))
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(args.out, dpi=110)
-    print(f"Wrote {args.out}")
-
-
-if __name__ == "__main__":
-    main()
+    figure.savefig(out, dpi=110)
+    print(f"Wrote {out}")

@@ -206,9 +206,9 @@ def _array(n_rows: int, widths: Sequence[int], *noises: float, **options: object
 
 
 _OTHERS = {"curves": OTHER_CURVES, "laws": OTHER_SOURCES}
-_FEW = partial(mixed, n_rows=1000, widths=(7, 9), curves=OTHER_CURVES)
+FEW_SENSORS = partial(mixed, n_rows=1000, widths=(7, 9), curves=OTHER_CURVES)
 
-PAPER = {
+EXACT = {
     "paper": paper,
     "private_x10": partial(paper, private_gain=10**0.5),
     "n500": partial(paper, n_samples=500),
@@ -223,8 +223,8 @@ PAPER = {
     "idle_channels": _then(paper, with_idle_channels),
 }
 NOISY = {
-    "noise1": partial(paper, noise=0.01),
-    "noise5": partial(paper, noise=0.05),
+    "paper_noise1": partial(paper, noise=0.01),
+    "paper_noise5": partial(paper, noise=0.05),
     "array30": _array(2000, (30, 30), 0.1, 0.02),
     "array30_quiet": _array(2000, (30, 30), 0.01, 0.01),
     "array100": _array(1000, (100, 100), 0.1, 0.02),
@@ -235,4 +235,3 @@ NOISY = {
     "clipped_arrays": _then(_array(2000, (30, 30), 0.03, 0.01), all_clipped),
     "counts": _then(_array(1000, (200, 200), 0, 0, curves=[np.exp]), as_counts),
 }
-GAPS = {f"gaps{percent}": _then(_FEW, with_gaps, percent / 100) for percent in (5, 10, 20)}

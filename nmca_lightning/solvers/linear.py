@@ -151,14 +151,19 @@ def row_space(view: Tensor) -> Tensor | None:
 
 
 class CrossValidation:
-    """Ridge CCA without each fold of (rows, width) views, for the folds that are worth their cost.
+    """Ridge CCA of (rows, width) views without each fold in turn, until ``enough`` are held out.
 
     Attributes:
         rows: The held-out rows, fold by fold.
     """
 
     def __init__(
-        self, views: list[Tensor], folds: Tensor, n_components: int, names: Sequence[str]
+        self,
+        views: list[Tensor],
+        folds: Tensor,
+        n_components: int,
+        names: Sequence[str],
+        enough: int,
     ) -> None:
         self.folds, self.rows = [], torch.zeros(0, dtype=torch.long)
         for fold in range(N_FOLDS):
@@ -173,8 +178,7 @@ class CrossValidation:
                 # A rare category can lie wholly within one fold.
                 if fold == N_FOLDS - 1 and not self.folds:
                     raise
-            # Each further fold of a large problem costs seconds and settles little.
-            if len(self.rows) >= (300 if sum(moments.widths) > 500 else 1000):
+            if len(self.rows) >= enough:
                 break
 
     def components(self, ridges: Sequence[float]) -> Tensor:
@@ -198,7 +202,7 @@ class CrossValidation:
 
 
 def _best_ridges(
-    score: Callable[[tuple[int, ...]], float], n_views: int, alike: bool
+    score: Callable[[tuple[int, ...]], float], n_views: int, n_rows: int, alike: bool
 ) -> tuple[int, ...]:
     """Places in ``RIDGES``: the best for all views, then each view's moved while that pays, unless
     they are to stay ``alike``."""
@@ -209,7 +213,9 @@ def _best_ridges(
         for view in range(n_views):
             for step in (1, -1, 3, -3):
                 trial = (*best[:view], best[view] + step, *best[view + 1 :])
-                if 0 <= trial[view] < len(RIDGES) and score(trial) > score(best) + 1e-3:
+                # On few rows, smaller gains are mostly chance.
+                needed = max(1e-3, 10 * (1 - score(best)) / n_rows)
+                if 0 <= trial[view] < len(RIDGES) and score(trial) > score(best) + needed:
                     best, moved = trial, True
                     break
     return best
@@ -273,7 +279,9 @@ class RidgeChoice:
     ) -> None:
         self._reduction, self._n_components = _Reduction(features, rows), n_components
         sample, folds = self._reduction.sample, self._reduction.pilot.folds()
-        self._validation = CrossValidation(sample, folds, n_components, rows.data.names)
+        # Each further fold of a large problem costs seconds and settles little.
+        enough = 300 if sum(view.shape[1] for view in sample) > 500 else 1000
+        self._validation = CrossValidation(sample, folds, n_components, rows.data.names, enough)
 
         @cache
         def held_out(shares: tuple[float, ...]) -> Tensor:
@@ -283,7 +291,9 @@ class RidgeChoice:
             return float(held_out(tuple(RIDGES[place] for place in places)).mean())
 
         if ridges is None:
-            ridges = [RIDGES[place] for place in _best_ridges(score, len(sample), alike)]
+            ridges = [
+                RIDGES[place] for place in _best_ridges(score, len(sample), len(folds), alike)
+            ]
         self.ridges = tuple(ridges)
         self.held_out = held_out(self.ridges)
 

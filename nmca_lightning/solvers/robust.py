@@ -49,8 +49,8 @@ def row_losses(components: Tensor) -> Tensor:
     return torch.where((deviations > 0).all(dim=0), disagreement(both / deviations), 1).mean(dim=1)
 
 
-def beats(losses: Tensor, rival: Tensor) -> bool:
-    """Whether ``row_losses`` are below a rival's on the same rows, by more than chance explains.
+def beats(losses: Tensor, rival: Tensor, errors: float = 1) -> bool:
+    """Whether ``row_losses`` are below a rival's on the same rows, by so many standard ``errors``.
 
     The standard error comes from runs of neighbouring rows, so it grows if the gain drifts.
     """
@@ -61,7 +61,7 @@ def beats(losses: Tensor, rival: Tensor) -> bool:
     chance = len(rival) ** -0.5
     # Among unrelated views, the luckiest fit is no better than the first.
     is_real = 1 - losses.mean() > 2.5 * chance
-    return bool(is_real and gains.mean() > max(error, 0.3 * chance * rival.mean()))
+    return bool(is_real and gains.mean() > max(errors * error, 0.3 * chance * rival.mean()))
 
 
 def independence(components: Tensor) -> float:

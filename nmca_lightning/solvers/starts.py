@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -115,43 +116,72 @@ def _as_one(summaries: Sequence[Tensor]) -> Tensor:
     return blank_missing(known, joined)
 
 
-def _losses(
-    own: dict[str, Tensor], others: Tensor, ridges: list[float], folds: Tensor, n_components: int
-) -> dict[str, Tensor]:
-    """The cross-validated ``row_losses`` of each of a view's summaries beside the other views'."""
-    count = min(n_components, others.shape[1], own["linear"].shape[1])
-    found = {}
-    for kind, summary in own.items():
-        # With fewer than K directions a kind is no candidate. The linear fit reports such a view.
-        with suppress(CollapseError):
-            validation = CrossValidation([summary, others], folds, count, ["", ""])
-            found[kind] = row_losses(validation.components(ridges))
-    return found
+class _Contest:
+    """Cross-validates the views' candidates by their ``summaries``, a dict by kind for each view."""
+
+    def __init__(self, summaries: list[dict[str, Tensor]], sample: Rows, n_components: int) -> None:
+        self.summaries, self.folds, self.n_components = summaries, sample.folds(), n_components
+        self.ridges = [view.shape[1] / sample.count for view in sample.data.views]
+
+    def _kind(self, index: int, kind: str) -> Tensor:
+        return self.summaries[index].get(kind, self.summaries[index]["linear"])
+
+    def losses(self, index: int, kinds: Sequence[str], others: Sequence[str]) -> dict[str, Tensor]:
+        """The ``row_losses`` of one view's ``kinds`` beside the other views, which have ``others``."""
+        rest = [n for n in range(len(others)) if n != index]
+        partner = _as_one([self._kind(n, others[n]) for n in rest])
+        ridges = [self.ridges[index], fmean(self.ridges[n] for n in rest)]
+        count = min(self.n_components, partner.shape[1], self._kind(index, "linear").shape[1])
+        found = {}
+        for kind in kinds:
+            found[kind] = torch.ones(len(self.folds), dtype=torch.float64)
+            # With fewer than K directions a kind cannot win. The linear fit reports such a view.
+            with suppress(CollapseError):
+                pair = [self._kind(index, kind), partner]
+                validation = CrossValidation(pair, self.folds, count, ["", ""], enough=len(partner))
+                found[kind][validation.rows.sort().values] = row_losses(
+                    validation.components(ridges)
+                )
+        return found
+
+    def common_kind(self) -> str:
+        """The best for all views alike. Few rows can show that far more surely than each view's."""
+        n_views, found = len(self.summaries), {}
+        for kind in ("linear", "log", "ranks"):
+            # With two views, the second comparison would be the first again.
+            each = [
+                self.losses(n, [kind], [kind] * n_views)[kind]
+                for n in range(n_views > 2 and n_views or 1)
+            ]
+            found[kind] = torch.stack(each).mean(dim=0)
+        return _winner(found, "linear", errors=1)
+
+
+def _winner(losses: dict[str, Tensor], holder: str, errors: float) -> str:
+    for kind, own in losses.items():
+        holder = kind if beats(own, losses[holder], errors) else holder
+    return holder
 
 
 def choose_starts(rows: Rows, n_components: int) -> list[Choice]:
-    """For each view, the simplest kind that no other beats in agreement with the other views.
+    """The kind that suits all views best, and then for each view any kind that beats it.
 
     A candidate is summarised by its factors, so the cost is linear in the channels.
     """
     sample, pilot = rows.sample(factor_rows(rows.row_values)), pilot_rows(rows)
-    views, folds = sample.take().views, sample.folds()
+    views = sample.take().views
     candidates = [_candidates(view) for view in views]
     summaries = [
         {kind: _summary(view, linearizer) for kind, linearizer in tried.items()}
         for view, (tried, _) in zip(views, candidates, strict=True)
     ]
-    kinds, scores = ["ranks"] * len(views), {}
-    # The first view is chosen again at the end, once the others are known.
-    for index in [*range(len(views)), 0]:
-        others = _as_one([summaries[n][kind] for n, kind in enumerate(kinds) if n != index])
-        width = views[index].shape[1]
-        ridges = [width / len(folds), (rows.row_values - width) / (len(views) - 1) / len(folds)]
-        losses, best = _losses(summaries[index], others, ridges, folds, n_components), "linear"
-        for kind, own in losses.items():
-            if best in losses and len(own) == len(losses[best]) and beats(own, losses[best]):
-                best = kind
-        kinds[index], scores[index] = best, {k: 1 - float(v.mean()) for k, v in losses.items()}
+    contest, scores = _Contest(summaries, sample, n_components), []
+    common = contest.common_kind()
+    kinds = [common if common in own else "linear" for own in summaries]
+    for index, own in enumerate(summaries):
+        losses = contest.losses(index, list(own), kinds)
+        kinds[index] = _winner(losses, kinds[index], errors=2)
+        scores.append({kind: 1 - float(found.mean()) for kind, found in losses.items()})
 
     choices = []
     for index, view in enumerate(pilot.take().views):
