@@ -10,6 +10,7 @@ from nmca_lightning.encoders.registry import per_view
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
+from nmca_lightning.networks.depth import rows_at_one_depth
 from nmca_lightning.networks.fitted import KernelFeatures
 from nmca_lightning.numerics.moments import present
 from nmca_lightning.progress import Progress
@@ -76,6 +77,7 @@ class KCCA(CCA):
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
         predictor, views = self.predictor, rows.sample(self.n_landmarks).take().views
+        predictor.preparation.hide_shared_gaps(rows_at_one_depth(self.record, rows))
         landmarks = predictor.preparation([view[present(view)] for view in predictor.scaled(views)])
         tuning = rows.sample(_BANDWIDTH_ROWS) if len(self.bandwidths) > 1 else rows
 

@@ -15,6 +15,7 @@ from nmca_lightning.models.encoding import seeded
 from nmca_lightning.models.layout import Choice, Layout
 from nmca_lightning.models.warm_start import WarmStart, curves_start
 from nmca_lightning.networks.predictor import Predictor
+from nmca_lightning.networks.depth import rows_at_one_depth
 from nmca_lightning.networks.preparation import Preparation, Unscaled
 from nmca_lightning.networks.record import Record
 from nmca_lightning.networks.towers import Tower, start_towers
@@ -96,6 +97,8 @@ class NetworkModel(MultiviewModel):
             self.warm_start = adjusted_start(self.predictor, rows, self.warm_start)
         if not self.record.encoder:
             self._build("mlp" if self.warm_start.mixes else "channelwise")
+        if any(tower.mixes for tower in self.towers):
+            self.predictor.preparation.hide_shared_gaps(rows_at_one_depth(self.record, rows))
         if self.warm_start.directions is not None:
             start_towers(self.towers, self.warm_start.directions)
 

@@ -13,11 +13,13 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.networks.fitted import Fitted, filled
 from nmca_lightning.numerics.moments import is_complete, may_have_gaps
 from nmca_lightning.numerics.splines import Basis, Curves, EvenBasis
-from nmca_lightning.solvers.factors import Factors, factor_rows, fit_factors
+from nmca_lightning.solvers.factors import Factors, factor_rows, fit_factors, share_gaps
+from nmca_lightning.solvers.knots import Marginals
 from nmca_lightning.solvers.linearizer import NO_RATES, Linearizer
 from nmca_lightning.solvers.sensors import Sensors
 
 Scaling = Literal["channel", "global"] | None
+_N_QUANTILES = 128
 _NO_EXTRAS = dict.fromkeys(("rates", "response_knots", "response", "sensor_noise"), NO_RATES)
 
 
@@ -37,14 +39,20 @@ class _WithFactors(Fitted):
     """
 
     def __init__(self, width: int, **tensors: Tensor) -> None:
-        super().__init__(**vars(Factors.independent(width)), **tensors)
+        super().__init__(**vars(Factors.independent(width)), quantiles=filled(0, 0), **tensors)
 
     @property
     def factors(self) -> Factors:
         return Factors(self["means"], self["loadings"], self["noise"])
 
+    def _fill(self, values: Tensor) -> Tensor:
+        """(channels, rows) with no cell missing."""
+        if self["quantiles"].numel() and may_have_gaps(values):
+            return self.factors.draw(values, self["quantiles"])
+        return self.factors.fill(values)
+
     def _from_format_1(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
-        return vars(Factors.independent(len(self["means"]))) | given
+        return _WithFactors(len(self["means"])).tensors | given
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
@@ -76,7 +84,7 @@ class Standardizer(_WithFactors):
         scaled = self.linearize(view)
         if not self.is_fixed:
             return scaled.nan_to_num_(0)
-        return self.factors.fill(scaled.flatten(1).T).T.reshape(scaled.shape)
+        return self._fill(scaled.flatten(1).T).T.reshape(scaled.shape)
 
     def errors(self, view: Tensor, weights: Tensor) -> Tensor:
         """As ``Linearizer.errors``."""
@@ -121,6 +129,7 @@ class ChannelCurves(_WithFactors):
     def adopt(self, linearizer: Linearizer) -> None:
         curves, sensors = linearizer.curves, linearizer.sensors
         self.set(**_NO_EXTRAS | vars(linearizer.factors) | {"rates": linearizer.rates})
+        self.set(quantiles=filled(0, 0))
         self.set(knots=curves.basis.knots, coefficients=curves.coefficients)
         if sensors is not None:
             knots, coefficients = sensors.response.basis.knots, sensors.response.coefficients
@@ -160,7 +169,8 @@ class ChannelCurves(_WithFactors):
         return self.linearizer.heights(view).T
 
     def forward(self, view: Tensor) -> Tensor:
-        return self.linearizer(view)
+        linearizer = self.linearizer
+        return linearizer(view) if linearizer.sensors else self._fill(linearizer.heights(view)).T
 
     def errors(self, view: Tensor, weights: Tensor) -> Tensor:
         return self.linearizer.errors(view, weights)
@@ -215,7 +225,29 @@ class Preparation(nn.ModuleList):
             view = sample[index]
             # Images are too large to be worth a factor model unless they do have missing cells.
             if scaler.is_fixed and (view.ndim == 2 or not is_complete([view]).all()):
-                scaler.set(**vars(fit_factors(scaler.linearize(view).flatten(1).T)))
+                scaler.set(
+                    quantiles=filled(0, 0), **vars(fit_factors(scaler.linearize(view).flatten(1).T))
+                )
+
+    def hide_shared_gaps(self, rows: Rows) -> None:
+        """If the views tend to miss cells in the same rows, fill those by draws from now on.
+
+        A mean is too typical a value: a model that mixes channels can tell the rows that have
+        many, and would take their pattern for a component.
+        """
+        steps = {
+            index: step
+            for index, step in enumerate(self)
+            if isinstance(step, _WithFactors) and getattr(step, "is_fixed", True)
+        }
+        views = rows.sample(factor_rows(rows.row_values)).take().views
+        if not share_gaps([views[index] for index in steps]):
+            return
+        levels = (torch.arange(_N_QUANTILES, dtype=torch.float64) + 0.5) / _N_QUANTILES
+        for index, step in steps.items():
+            values = Marginals(step.linearize(views[index]).flatten(1).T)
+            quantiles = values.standardise(values.values).nanquantile(levels, dim=1)
+            step.set(quantiles=quantiles.T.nan_to_num(0))
 
     def forward(self, views: Sequence[Tensor]) -> list[Tensor]:
         """Each (rows, *shape) view in float64, with no cell missing."""

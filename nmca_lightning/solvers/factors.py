@@ -4,14 +4,16 @@ Values are laid out (channels, rows).
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 
 import torch
 from torch import Tensor
 
 from nmca_lightning.numerics.linalg import invert, leading_axes, outer_rows, times
-from nmca_lightning.numerics.moments import may_have_gaps
+from nmca_lightning.numerics.moments import is_complete, may_have_gaps, present
 
 MAX_RANK = 32
 # Channels times rows that a factor model is fitted to, and channels times rank² that a row with
@@ -66,6 +68,19 @@ class Factors:
         expected = self.means + self.loadings @ self.given(values)[0]
         return torch.where(values.isnan(), expected, values)
 
+    def draw(self, values: Tensor, quantiles: Tensor) -> Tensor:
+        """As ``fill``, with each missing cell scattered about its mean as widely as it is unknown.
+        The row's other cells seed the scatter, so a row always gets the same draw.
+
+        Args:
+            quantiles: (channels, n) evenly spaced ones of each standardised channel.
+        """
+        spread = outer_rows(self.loadings) @ self.given(values)[1].flatten(1).T + self.noise
+        rates = torch.arange(2, len(values) + 2, device=values.device)[:, None].double().log()
+        places = (100 * rates * (values.nan_to_num(0) * rates).sum(dim=0)).remainder(1)
+        scatter = quantiles.gather(1, (places * (quantiles.shape[1] - 1)).round().long())
+        return self.fill(values) + values.isnan() * spread.sqrt() * scatter
+
     def fill_errors(self, values: Tensor, weights: Tensor) -> Tensor:
         """(rows or 1, K, K) the covariance that ``fill`` leaves in ``values.T @ weights``."""
         count = weights.shape[1]
@@ -98,6 +113,20 @@ class Factors:
             errors = torch.addmm(values, loadings, scores, alpha=-1).norm(dim=1) / (1 - leverages)
             found.append((errors[varies].square() / values.shape[1]).log().mean())
         return torch.stack(found).nan_to_num(0)
+
+
+def share_gaps(views: Sequence[Tensor]) -> bool:
+    """Whether two of these (rows, ...) views have related patterns of missing cells."""
+    patterns = []
+    for view in filter(lambda view: not is_complete([view]).all(), views):
+        missing = (view.isnan().flatten(1) & present(view)[:, None]).double()
+        missing -= missing.mean(dim=0)
+        found = torch.cat(
+            [missing.sum(dim=1, keepdim=True), missing @ leading_axes(missing, 1)[1]], 1
+        )
+        patterns.append(torch.nn.functional.normalize(found, dim=0))
+    pairs = combinations(patterns, 2)
+    return any((a.T @ b).abs().max() > 3.5 / len(a) ** 0.5 for a, b in pairs)
 
 
 def factor_rows(width: int) -> int:
