@@ -27,7 +27,7 @@ from nmca_lightning.solvers.starts import MIN_ROWS, Choice, choose_starts
 # One minus a correlation, below which noise is too slight to be worth a model.
 _NOISELESS = 1e-4
 # Channels in all, up to which the views may get one forward model together.
-_JOINT_WIDTH = 32
+_JOINT_WIDTH = 56
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,17 @@ def _refusals(
         found["smooth"] = "they would hide detail from a network that mixes the channels"
     if all(choice.kind == "sensor" for choice in choices):
         found["smooth"] = "the sensor model has learned the curves"
-        if 1 - linear.held_out.min() > _NOISELESS:
+        if 1 - linear.held_out.min() > _NOISELESS and sum(sample.widths) > _JOINT_WIDTH:
             found["fine"] = "they cannot allow for the noise that the sensor model found"
     return {kind: reason for kind, reason in found.items() if reason}
 
 
 def _learn(
-    sample: Sample, linear: LinearFit, refusals: dict[str, str], progress: Callable[[], object]
+    sample: Sample,
+    linear: LinearFit,
+    is_straight: bool,
+    refusals: dict[str, str],
+    progress: Callable[[], object],
 ) -> tuple[str, dict[str, Candidate]]:
     """The kind that wins, or "start", and every kind's candidate."""
     features = linearize(sample.starts, sample.views)
@@ -97,7 +101,10 @@ def _learn(
     if "fine" in refusals:
         return best, tried
     tried["fine"], curves = fine_curves(sample, tried[best], progress)
-    if sum(sample.widths) <= _JOINT_WIDTH and sample.residuals(tried["fine"]).max() > _NOISELESS:
+    is_noisy = sample.residuals(tried["fine"]).max() > _NOISELESS
+    # Behind straight lines, a forward model would only repeat ridge CCA.
+    is_curved = not is_straight or winner("fine", "start") == "fine"
+    if sum(sample.widths) <= _JOINT_WIDTH and is_noisy and is_curved:
         tried["sensor"] = joint_sensors(sample, curves)
         # Fine curves are fitted to make the views agree, noise and all, so they must lead by far.
         if sample.log_residual(tried["sensor"]) < sample.log_residual(tried["fine"]) + 1:
@@ -128,9 +135,10 @@ def fit_spline(
     progress()
     sample = Sample(rows, n_components, starts)
     refusals = _refusals(sample, choices, linear, smooth)
-    best, tried = (
-        ("start", {}) if len(refusals) == 2 else _learn(sample, linear, refusals, progress)
-    )
+    best, tried = "start", {}
+    if {"smooth", "fine"} - set(refusals):
+        is_straight = all(choice.kind == "linear" for choice in choices)
+        best, tried = _learn(sample, linear, is_straight, refusals, progress)
 
     learned = {kind: 1 - float(sample.losses(fit).mean()) for kind, fit in tried.items()}
     curves = []

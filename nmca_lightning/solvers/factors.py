@@ -32,7 +32,10 @@ def posterior(loadings: Tensor, precision: Tensor, values: Tensor) -> tuple[Tens
         precision: (channels, rows) of each cell's noise, or one column for all rows.
     """
     rank = loadings.shape[1]
-    information = (precision.T @ outer_rows(loadings)).unflatten(1, (rank, rank))
+    if precision.shape[1] == 1:
+        information = (loadings.T @ (precision * loadings))[None]
+    else:
+        information = (precision.T @ outer_rows(loadings)).unflatten(1, (rank, rank))
     covariances = invert(information + torch.eye(rank, device=values.device))
     return times(covariances, (precision * values).T @ loadings).T, covariances
 
@@ -101,18 +104,18 @@ class Factors:
     def _by_variance(self) -> Tensor:
         return self.loadings @ torch.linalg.eigh(self.loadings.T @ self.loadings)[1].flip(1)
 
-    def prediction_errors(self, values: Tensor) -> Tensor:
-        """(rank,) for each number of ``leading`` factors, the mean log variance of a channel's
-        error when it is predicted from the other channels."""
-        values = self.fill(values)[:, :: -(-values.shape[1] // 500)] - self.means
-        varies, found = values.any(dim=1), []
+    def gains(self, values: Tensor) -> Tensor:
+        """(rank,) how far each of the ``leading`` factors lowers the mean log variance of a
+        channel's error, when it is predicted from the other channels."""
+        values = self.fill(values[:, :: -(-values.shape[1] // 250)]) - self.means
+        varies, found = values.any(dim=1), [values.new_zeros(())]
         for rank in range(1, self.loadings.shape[1] + 1):
             _, loadings, noise = vars(self.leading(rank)).values()
             scores, covariances = posterior(loadings, 1 / noise, values)
             leverages = (loadings @ covariances[0] * loadings).sum(dim=1) / noise[:, 0]
             errors = torch.addmm(values, loadings, scores, alpha=-1).norm(dim=1) / (1 - leverages)
             found.append((errors[varies].square() / values.shape[1]).log().mean())
-        return torch.stack(found).nan_to_num(0)
+        return -torch.stack(found).nan_to_num(0).diff()
 
 
 def share_gaps(views: Sequence[Tensor]) -> bool:

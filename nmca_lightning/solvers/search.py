@@ -106,7 +106,7 @@ class Sample:
         self, features: Sequence[Tensor], weights: Tensor, ridges: Sequence[float] | None = None
     ) -> Directions:
         """Ridge CCA of (rows, channels) features a view, with (rows,) weights."""
-        moments = ViewMoments(self.widths).add(features, weights.double())
+        moments = ViewMoments([own.shape[1] for own in features]).add(features, weights.double())
         path = RidgePath(moments, self.n_components, self.rows.data.names)
         return path.solve(ridges or [1e-11] * len(features))
 
@@ -235,14 +235,31 @@ def fine_curves(
     return min(stages, key=lambda stage: sample.log_residual(stage[0]))
 
 
+def _common_heads(sample: Sample, linearizers: Sequence[Linearizer], rows: Tensor) -> Directions:
+    """Heads with which every view estimates the same K combinations of a joint model's factors.
+
+    CCA alone would turn each view's components by its own noise, and they could not be fused.
+    """
+    features = linearize(linearizers, sample.views)
+    inverses = [torch.linalg.pinv(own.factors.loadings).T for own in linearizers]
+    # The ridge acts on the factors, so that none which a view hardly sees is blown up.
+    found = sample.heads(list(map(torch.matmul, features, inverses)), rows, [0.03] * len(features))
+    common = sum(torch.linalg.pinv(own).T for own in found.weights)
+    weights, means = [own @ common for own in inverses], [view.nanmean(dim=0) for view in features]
+    scales = Directions.centred(weights, means)(features).square().nanmean(dim=1).rsqrt()
+    return Directions.centred(list(map(torch.mul, weights, scales)), means)
+
+
 def joint_sensors(sample: Sample, curves: Curves) -> Candidate:
     """One forward model of all views, with K sources in common, starting from their fine curves."""
     values, where = Marginals(side_by_side(sample.views)), spans(sample.widths)
     heights = Marginals(curves.only(values.varies)(values.values).clamp(-5, 5))
     guesses = heights.standardise(heights.values)
-    rank = len(guesses) - sample.n_components * (len(where) - 1)
+    most = len(guesses) - sample.n_components * (len(where) - 1)
+    gains = fit_factors(guesses, most).gains(guesses)
+    rank = max(sample.n_components, 1 + int(((gains > 0.05) * torch.arange(len(gains))).max()))
 
-    def solve(chosen: Tensor) -> tuple[Solution, Tensor]:
+    def solve(chosen: Tensor) -> Solution:
         rows = chosen.nonzero()[:: -(-int(chosen.sum()) // 5000), 0]
         own = guesses[:, rows]
         sensors = fit_sensors(values.values[:, rows], own, fit_factors(own, rank), pieces=24)
@@ -250,11 +267,8 @@ def joint_sensors(sample: Sample, curves: Curves) -> Candidate:
             from_sensors(view[rows], own[span], sensors.select(span))
             for view, span in zip(sample.views, where, strict=True)
         ]
-        # The model's own covariance is free of noise. These rows have it, up to scale.
-        rows = torch.cat([sensors.factors.loadings, -sensors.factors.loadings], dim=1)
-        directions = sample.heads(sample.by_view(rows), torch.ones(rows.shape[1]))
-        features = linearize(linearizers, sample.views)
-        directions = directions.standardised(features)
-        return (linearizers, directions), directions(features)
+        return linearizers, _common_heads(sample, linearizers, chosen)
 
-    return Candidate(solve(sample.fitting)[1], lambda: solve(sample.everything)[0])
+    linearizers, directions = solve(sample.fitting)
+    components = directions(linearize(linearizers, sample.views))
+    return Candidate(components, partial(solve, sample.everything))

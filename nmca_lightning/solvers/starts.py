@@ -68,14 +68,15 @@ def fixed_curves(kind: str, view: Tensor, rates: Tensor) -> Linearizer:
     return Linearizer(rates, curves.only(heights.varies), factors)
 
 
-def _few_sources(values: Tensor) -> Factors | None:
-    """The factors of (channels, rows) standardised values, if a clear number of them is enough."""
-    factors = fit_factors(values, 2 * len(values) // 3)
-    errors = factors.prediction_errors(values)
-    gains = -errors.diff(prepend=errors.new_zeros(1))
+def _few_sources(values: Tensor, factors: Factors) -> Factors | None:
+    """Fewer ``factors`` of (channels, rows) values, if a clear number of them is enough."""
+    if factors.loadings.shape[1] > (most := 2 * len(values) // 3):
+        factors = fit_factors(values, most)
+    gains = factors.gains(values)
+    totals = gains.cumsum(dim=0)
     # The last source predicts far more than the next factor, and leaves little to all the rest.
-    drops = gains[:-1] / (gains[1:].clamp_min(0) + 0.01) * (errors[:-1] < 0.8 * errors.min())
-    if len(errors) < 4 or drops.max() < 1.5 or errors.min() > -0.4:
+    drops = gains[:-1] / (gains[1:].clamp_min(0) + 0.01) * (totals[:-1] > 0.8 * totals.max())
+    if len(gains) < 4 or drops.max() < 1.5 or totals.max() < 0.4:
         return None
     # A weak source may follow the drop, and leaving it out costs more than one factor too many.
     rank = int(drops.argmax()) + 1
@@ -94,7 +95,7 @@ def _candidates(view: Tensor) -> tuple[dict[str, Linearizer], dict[str, str]]:
     guesses = tried["ranks"].heights(view)
     if len(view) < MIN_ROWS:
         not_tried["sensor"] = f"it needs {MIN_ROWS} rows"
-    elif (factors := _few_sources(guesses)) is None:
+    elif (factors := _few_sources(guesses, tried["ranks"].factors)) is None:
         not_tried["sensor"] = "the channels do not clearly outnumber their sources"
     else:
         sensors = fit_sensors(view.T.double(), guesses, factors, pieces=12)
@@ -117,7 +118,7 @@ def _as_one(summaries: Sequence[Tensor]) -> Tensor:
 
 
 class _Contest:
-    """Cross-validates the views' candidates by their ``summaries``, a dict by kind for each view."""
+    """Cross-validates the views' candidates by their ``summaries``, a dict by kind a view."""
 
     def __init__(self, summaries: list[dict[str, Tensor]], sample: Rows, n_components: int) -> None:
         self.summaries, self.folds, self.n_components = summaries, sample.folds(), n_components
@@ -127,7 +128,7 @@ class _Contest:
         return self.summaries[index].get(kind, self.summaries[index]["linear"])
 
     def losses(self, index: int, kinds: Sequence[str], others: Sequence[str]) -> dict[str, Tensor]:
-        """The ``row_losses`` of one view's ``kinds`` beside the other views, which have ``others``."""
+        """The ``row_losses`` of one view's ``kinds`` beside the other views' ``others``."""
         rest = [n for n in range(len(others)) if n != index]
         partner = _as_one([self._kind(n, others[n]) for n in rest])
         ridges = [self.ridges[index], fmean(self.ridges[n] for n in rest)]
@@ -151,7 +152,7 @@ class _Contest:
             # With two views, the second comparison would be the first again.
             each = [
                 self.losses(n, [kind], [kind] * n_views)[kind]
-                for n in range(n_views > 2 and n_views or 1)
+                for n in range(n_views if n_views > 2 else 1)
             ]
             found[kind] = torch.stack(each).mean(dim=0)
         return _winner(found, "linear", errors=1)
