@@ -235,7 +235,7 @@ class Preparation(nn.ModuleList):
         A mean is too typical a value: a model that mixes channels can tell the rows that have
         many, and would take their pattern for a component.
         """
-        steps = {
+        steps: dict[int, Any] = {
             index: step
             for index, step in enumerate(self)
             if isinstance(step, _WithFactors) and getattr(step, "is_fixed", True)

@@ -135,7 +135,7 @@ def fit_spline(
     progress()
     sample = Sample(rows, n_components, starts)
     refusals = _refusals(sample, choices, linear, smooth)
-    best, tried = "start", {}
+    best, tried = "start", dict[str, Candidate]()
     if {"smooth", "fine"} - set(refusals):
         is_straight = all(choice.kind == "linear" for choice in choices)
         best, tried = _learn(sample, linear, is_straight, refusals, progress)
