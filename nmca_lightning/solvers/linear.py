@@ -41,6 +41,13 @@ class Directions:
     def centred(cls, weights: Sequence[Tensor], means: Sequence[Tensor]) -> "Directions":
         return cls(list(weights), [mean @ w for mean, w in zip(means, weights, strict=True)])
 
+    def standardised(self, features: Sequence[Tensor]) -> "Directions":
+        """Rescaled, so that the components of these features have unit variance."""
+        found = self(features)
+        scales = (found - found.nanmean(dim=1, keepdim=True)).square().nanmean(dim=1).rsqrt()
+        weights = list(map(torch.mul, self.weights, scales))
+        return self.centred(weights, [view.nanmean(dim=0) for view in features])
+
     def __call__(self, features: Sequence[Tensor]) -> Tensor:
         """(views, rows, K) components."""
         parts = zip(features, self.weights, self.offsets, strict=True)

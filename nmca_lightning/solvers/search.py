@@ -245,9 +245,7 @@ def _common_heads(sample: Sample, linearizers: Sequence[Linearizer], rows: Tenso
     # The ridge acts on the factors, so that none which a view hardly sees is blown up.
     found = sample.heads(list(map(torch.matmul, features, inverses)), rows, [0.03] * len(features))
     common = sum(torch.linalg.pinv(own).T for own in found.weights)
-    weights, means = [own @ common for own in inverses], [view.nanmean(dim=0) for view in features]
-    scales = Directions.centred(weights, means)(features).square().nanmean(dim=1).rsqrt()
-    return Directions.centred(list(map(torch.mul, weights, scales)), means)
+    return Directions([own @ common for own in inverses], found.offsets).standardised(features)
 
 
 def joint_sensors(sample: Sample, curves: Curves) -> Candidate:

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import CollapseError
@@ -74,13 +75,14 @@ def _few_sources(values: Tensor, factors: Factors) -> Factors | None:
         factors = fit_factors(values, most)
     gains = factors.gains(values)
     totals = gains.cumsum(dim=0)
-    # The last source predicts far more than the next factor, and leaves little to all the rest.
-    drops = gains[:-1] / (gains[1:].clamp_min(0) + 0.01) * (totals[:-1] > 0.8 * totals.max())
+    ahead = pad(gains[1:], (0, 1)).maximum(pad(gains[2:], (0, 2))[: len(gains)]).clamp_min(0)
+    # The last source predicts far more than the next two factors, and leaves little to the rest.
+    drops = (gains / (ahead + 0.01) * (totals > 0.8 * totals.max()))[:-1]
     if len(gains) < 4 or drops.max() < 1.5 or totals.max() < 0.4:
         return None
     # A weak source may follow the drop, and leaving it out costs more than one factor too many.
     rank = int(drops.argmax()) + 1
-    return factors.leading(rank + int((gains[rank:] > 0.025).cumprod(dim=0).sum()))
+    return factors.leading(rank + int((ahead[rank - 1 :] > 0.025).cumprod(dim=0).sum()))
 
 
 def _candidates(view: Tensor) -> tuple[dict[str, Linearizer], dict[str, str]]:
