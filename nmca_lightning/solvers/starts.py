@@ -31,6 +31,8 @@ from nmca_lightning.solvers.sensors import fit_sensors
 MIN_ROWS = 100
 # Channels times rows that a view's forward model is fitted to.
 _SENSOR_CELLS = 200_000
+# The least that a source lowers the log variance of the channels' prediction errors.
+_WEAK_GAIN = 0.025
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,17 @@ def _few_sources(values: Tensor, factors: Factors) -> Factors | None:
     ahead = pad(gains[1:], (0, 1)).maximum(pad(gains[2:], (0, 2))[: len(gains)]).clamp_min(0)
     # The last source predicts far more than the next two factors, and leaves little to the rest.
     drops = (gains / (ahead + 0.01) * (totals > 0.8 * totals.max()))[:-1]
-    if len(gains) < 4 or drops.max() < 1.5 or totals.max() < 0.4:
+    if len(gains) < 4 or totals.max() < 0.4:
         return None
-    # A weak source may follow the drop, and leaving it out costs more than one factor too many.
-    rank = int(drops.argmax()) + 1
-    return factors.leading(rank + int((ahead[rank - 1 :] > 0.025).cumprod(dim=0).sum()))
+    if drops.max() > 1.5:
+        rank = int(drops.argmax()) + 1
+    elif totals.max() > 2 and ahead[-3] < _WEAK_GAIN:
+        # Sources may also fade out, if the channels predict each other very well.
+        rank = int((totals > 0.8 * totals.max()).int().argmax()) + 1
+    else:
+        return None
+    # Weak sources may follow, and leaving one out costs more than one factor too many.
+    return factors.leading(rank + int((ahead[rank - 1 :] > _WEAK_GAIN).cumprod(dim=0).sum()))
 
 
 def _candidates(view: Tensor) -> tuple[dict[str, Linearizer], dict[str, str]]:
