@@ -14,8 +14,8 @@ from nmca_lightning.models.checkpoints import RECORD, plain
 from nmca_lightning.models.encoding import seeded
 from nmca_lightning.models.layout import Choice, Layout
 from nmca_lightning.models.warm_start import WarmStart, curves_start
-from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.networks.depth import rows_at_one_depth
+from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.networks.preparation import Preparation, Unscaled
 from nmca_lightning.networks.record import Record
 from nmca_lightning.networks.towers import Tower, start_towers
