@@ -171,7 +171,7 @@ def mixed_sharing(rng):
 
 
 def mofa_members(views):
-    """mofapy2's factors that explain over 2% of two views or more."""
+    """mofapy2's factors that explain over 5% of two views or more."""
     from mofapy2.run.entry_point import entry_point
 
     with redirect_stdout(io.StringIO()):
@@ -179,10 +179,10 @@ def mofa_members(views):
         mofa.set_data_options(scale_views=True)
         mofa.set_data_matrix([[view] for view in views])
         mofa.set_model_options(factors=2 * len(views) + 6)
-        mofa.set_train_options(seed=0, dropR2=0.005, quiet=True)
+        mofa.set_train_options(seed=0, dropR2=0.005, quiet=True, convergence_mode="slow")
         mofa.build()
         mofa.run()
-    found = mofa.model.calculate_variance_explained()[0] > 0.02
+    found = mofa.model.calculate_variance_explained()[0] > 0.05
     return found[:, found.sum(axis=0) > 1]
 
 
