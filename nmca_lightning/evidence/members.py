@@ -17,7 +17,7 @@ from nmca_lightning.evidence.significance import run_tests
 from nmca_lightning.models import MultiviewModel
 from nmca_lightning.networks.predictor import CALIBRATION_ROWS, Predictor
 from nmca_lightning.numerics.columns import column_correlations
-from nmca_lightning.solvers.linear import Directions, pilot_rows
+from nmca_lightning.solvers.linear import Directions, tuning_rows
 
 
 def _p_values(final: Predictor, strengths: np.ndarray, candidates: Candidates) -> np.ndarray:
@@ -71,7 +71,7 @@ def find_members(
     predictor.set_heads(
         Directions(*([head[name] for head in rotated.heads] for name in ("weights", "offsets")))
     )
-    sample = pilot_rows(rows)
+    sample = tuning_rows(rows)
     held_out = torch.tensor(model.record.held_out) if model.record.held_out else None
     predictor.calibrate(
         sample.collect(predictor.aligned, dim=1), sample, held_out, members=torch.from_numpy(found)

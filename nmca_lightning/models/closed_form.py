@@ -9,7 +9,7 @@ from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions, fit_linear, pilot_rows
+from nmca_lightning.solvers.linear import Directions, fit_linear, tuning_rows
 from nmca_lightning.solvers.sparse import fit_sparse
 
 
@@ -62,7 +62,7 @@ class ClosedFormModel(MultiviewModel):
 
     def _adopt(self, directions: Directions, rows: Rows, held_out: Tensor | None) -> None:
         self.predictor.set_heads(directions)
-        sample = pilot_rows(rows)
+        sample = tuning_rows(rows)
         self.predictor.calibrate(sample.collect(self.predictor.aligned, dim=1), sample, held_out)
 
     def configure_optimizers(self) -> Any:

@@ -9,7 +9,7 @@ from nmca_lightning.models.classical import KCCA, LANDMARKS
 from nmca_lightning.models.spline_nmca import fit_curves
 from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions, pilot_rows
+from nmca_lightning.solvers.linear import Directions, tuning_rows
 from nmca_lightning.solvers.procrustes import solve_procrustes
 
 # By how much a kernel must beat the splines' held-out correlation to show that channels mix.
@@ -43,7 +43,7 @@ def curves_start(predictor: Predictor, rows: Rows, progress: Progress) -> WarmSt
 def fit_kernel(predictor: Predictor, rows: Rows, progress: Progress) -> Predictor:
     count = predictor.n_components
     kernel = KCCA(predictor.shapes, count, max(LANDMARKS, 2 * count), 1.0, ridge=_KERNEL_RIDGE)
-    kernel.begin(pilot_rows(rows), progress)
+    kernel.begin(tuning_rows(rows), progress)
     return kernel.predictor
 
 

@@ -86,7 +86,7 @@ class Basis:
             matrix.scatter_(1, (piece + offset)[:, None], live[:, None])
         return matrix
 
-    def ramps(self, values: Tensor) -> Tensor:
+    def isplines(self, values: Tensor) -> Tensor:
         """(channels, size - 1, rows) the I-spline basis, each function of which rises from 0 to 1.
         A curve is its first coefficient plus these times its ``steps``."""
         splines = self.design(values)

@@ -6,7 +6,6 @@ Values are laid out (channels, rows).
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations
 
 import torch
@@ -97,12 +96,9 @@ class Factors:
 
     def leading(self, rank: int) -> "Factors":
         """The ``rank`` factors of most variance, with the others added to the noise."""
-        kept, dropped = self._by_variance.tensor_split([rank], dim=1)
+        turn = torch.linalg.eigh(self.loadings.T @ self.loadings)[1].flip(1)
+        kept, dropped = (self.loadings @ turn).tensor_split([rank], dim=1)
         return Factors(self.means, kept, self.noise + dropped.square().sum(dim=1, keepdim=True))
-
-    @cached_property
-    def _by_variance(self) -> Tensor:
-        return self.loadings @ torch.linalg.eigh(self.loadings.T @ self.loadings)[1].flip(1)
 
     def gains(self, values: Tensor) -> Tensor:
         """(rank,) how far each of the ``leading`` factors lowers the mean log variance of a

@@ -84,9 +84,9 @@ def agreement(widths: Sequence[int], floors: Tensor) -> Criterion:
 
 
 def _blocks(matrix: Tensor, n_channels: int) -> Tensor:
-    """A writable (channels, ramps, ramps) view of the diagonal blocks."""
-    n_ramps = len(matrix) // n_channels
-    return matrix.view(n_channels, n_ramps, n_channels, n_ramps).diagonal(0, 0, 2).permute(2, 0, 1)
+    """A writable (channels, steps, steps) view of the diagonal blocks."""
+    n_steps = len(matrix) // n_channels
+    return matrix.view(n_channels, n_steps, n_channels, n_steps).diagonal(0, 0, 2).permute(2, 0, 1)
 
 
 class Disagreement:
@@ -106,21 +106,21 @@ class Disagreement:
         weights: Tensor,
         ridges: Sequence[float],
     ) -> None:
-        n_channels, n_ramps = basis.gaps.shape
+        n_channels, n_steps = basis.gaps.shape
         outside = (values < basis.knots[:, :1]) | (values > basis.knots[:, -1:])
         kept = (weights > 0) & ~outside.any(dim=0)
-        moments = ViewMoments([width * n_ramps for width in widths])
+        moments = ViewMoments([width * n_steps for width in widths])
         for block, own in zip(
             values[:, kept].split(1024, 1), weights[kept].double().split(1024), strict=True
         ):
-            moments.add([p.flatten(0, 1).T for p in basis.ramps(block).split(list(widths))], own)
+            moments.add([p.flatten(0, 1).T for p in basis.isplines(block).split(list(widths))], own)
         self.basis, self.count = basis, moments.count
-        self.means = torch.cat(moments.means()).view(n_channels, n_ramps)
+        self.means = torch.cat(moments.means()).view(n_channels, n_steps)
         self.form = moments.covariance().div_(1 - len(widths))
         for span in spans(moments.widths):
             self.form[span, span] *= 1 - len(widths)
         # The small constant keeps a channel solvable that does not vary on these rows.
-        self.own = _blocks(self.form, n_channels) + 1e-13 * torch.eye(n_ramps).double()
+        self.own = _blocks(self.form, n_channels) + 1e-13 * torch.eye(n_steps).double()
         each = self.own.new_tensor(ridges).repeat_interleave(torch.tensor(widths))
         _blocks(self.form, n_channels).copy_(self.own * (1 + each[:, None, None]))
         # Each step's share of the rows: half that of the B-spline on either side.
@@ -130,11 +130,11 @@ class Disagreement:
 
 
 class _Point(NamedTuple):
-    """The objective at (channels, ramps) ``steps`` that give curves of unit variance."""
+    """The objective at (channels, steps) ``steps`` that give curves of unit variance."""
 
     cost: float
     steps: Tensor
-    # (channels, channels, ramps) the form between the curves and the I-splines.
+    # (channels, channels, steps) the form between the curves and the I-splines.
     mixed: Tensor
     score: Score
 
@@ -146,7 +146,7 @@ class Objective:
     Attributes:
         jacobian: Weight on the rows' mean log-slope, which is 1 in a likelihood. It stops a curve
             from flattening most rows to let a few extreme ones agree.
-        penalty: (ramps, ramps) on the logarithms of the steps over those of the ``reference``.
+        penalty: (steps, steps) on the logarithms of the steps over those of the ``reference``.
     """
 
     data: Disagreement
@@ -167,7 +167,7 @@ class Objective:
         return _Point(float(cost), steps, mixed, score)
 
     def _stepper(self, point: _Point) -> Callable[[float], Tensor]:
-        """A function from damping to the (channels, ramps) relative change of the steps."""
+        """A function from damping to the (channels, steps) relative change of the steps."""
         data, (_, steps, mixed, score) = self.data, point
         gradient = steps * (mixed * score.gradient[..., None]).sum(dim=0)
         gradient += self.jacobian * (steps * times(data.own, steps) - data.shares)

@@ -131,7 +131,7 @@ def _top_eigenvectors(matrix: Tensor, count: int) -> Tensor:
     return found[:, -count:].flip(1)
 
 
-def pilot_rows(rows: Rows) -> Rows:
+def tuning_rows(rows: Rows) -> Rows:
     """The sample on which settings are chosen: every row, unless there are very many."""
     return rows.sample(max(2000, min(20_000, 40_000_000 // rows.row_values)))
 
@@ -222,11 +222,11 @@ def _best_ridges(
 
 
 class _Reduction:
-    """Features in the coordinates of the pilot's row space, for views wider than it is long."""
+    """Features in the coordinates of the tuning rows' space, for views wider than it is long."""
 
     def __init__(self, features: Features, rows: Rows) -> None:
-        self.features, self.rows, self.pilot = features, rows, pilot_rows(rows)
-        views = self.pilot.take().views
+        self.features, self.rows, self.tuning = features, rows, tuning_rows(rows)
+        views = self.tuning.take().views
         sample, self.complete = features(views), is_complete(views)
         self.units = [_mean_variance(view) for view in sample]
         self.bases = [row_space(view) for view in sample]
@@ -240,7 +240,7 @@ class _Reduction:
     def path(self, n_components: int) -> RidgePath:
         """From a pass over all the rows."""
         moments = ViewMoments([view.shape[1] for view in self.sample])
-        if self.pilot is self.rows:
+        if self.tuning is self.rows:
             moments.add(self.sample)
         else:
             for block in self.rows:
@@ -260,7 +260,7 @@ def fit_principal_axes(features: Features, rows: Rows, n_components: int) -> lis
 
 
 class RidgeChoice:
-    """Each view's ridge and the (K,) ``held_out`` correlations with it, from the pilot rows.
+    """Each view's ridge and the (K,) ``held_out`` correlations with it, from the tuning rows.
 
     Args:
         features: Maps views to float64 (rows, width) features, roughly centred; NaN rows mark a
@@ -278,7 +278,7 @@ class RidgeChoice:
         alike: bool = False,
     ) -> None:
         self._reduction, self._n_components = _Reduction(features, rows), n_components
-        sample, folds = self._reduction.sample, self._reduction.pilot.folds()
+        sample, folds = self._reduction.sample, self._reduction.tuning.folds()
         # Each further fold of a large problem costs seconds and settles little.
         enough = 300 if sum(view.shape[1] for view in sample) > 500 else 1000
         self._validation = CrossValidation(sample, folds, n_components, rows.data.names, enough)
@@ -302,7 +302,7 @@ class RidgeChoice:
 
     @property
     def complete(self) -> Tensor:
-        """(pilot rows,) True for those without a missing cell."""
+        """(tuning rows,) True for those without a missing cell."""
         return self._reduction.complete
 
     def on_complete_rows(self) -> float:

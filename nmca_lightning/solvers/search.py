@@ -25,7 +25,7 @@ from nmca_lightning.solvers.linear import (
     Directions,
     RidgePath,
     fit_linear,
-    pilot_rows,
+    tuning_rows,
 )
 from nmca_lightning.solvers.linearizer import (
     FEW_PIECES,
@@ -68,7 +68,7 @@ class Sample:
     def __init__(self, rows: Rows, n_components: int, starts: list[Linearizer]) -> None:
         self.rows, self.n_components, self.starts = rows, n_components, starts
         # A row costs the square of its channels.
-        self._chosen = pilot_rows(rows).sample(max(2000, 2_000_000 // rows.row_values))
+        self._chosen = tuning_rows(rows).sample(max(2000, 2_000_000 // rows.row_values))
         self.widths = [view.shape[1] for view in rows.data.views]
         self.fitting = self._chosen.folds() > 0
         self.everything = torch.ones_like(self.fitting)
@@ -152,6 +152,7 @@ def smooth_curves(sample: Sample, start: Candidate, ridges: Sequence[float]) -> 
 
     def solve(data: Disagreement, stiffness: float, steps: Tensor) -> Curves:
         penalty = log_slope_penalty(basis.size - 1, stiffness, stiffness**0.5 / 10)
+        # A full Jacobian term would pull every channel to its normal scores.
         return Objective(data, criterion, 0.003, penalty, reference).minimise(steps, 3e-4)
 
     def refit(stiffness: float, steps: Tensor) -> Solution:
@@ -175,6 +176,7 @@ def smooth_curves(sample: Sample, start: Candidate, ridges: Sequence[float]) -> 
 
 
 def _fine_stages(sample: Sample) -> Iterator[tuple[Candidate, Curves]]:
+    """Each stage's candidate and curves. The ridge follows the held-out residuals down."""
     widths, rates = sample.widths, [NO_RATES] * len(sample.widths)
     values, width = sample.filled(rates), sum(widths)
     marginals = Marginals(values)
@@ -223,6 +225,7 @@ def fine_curves(
     They start from normal scores. Each stage has more pieces, placed where the curves rise or
     bend, and the stages go on while the held-out rows agree better.
     """
+    # The first stage is coarse, so it may be a little behind the rival.
     stages, last = [], sample.log_residual(rival) + 0.2
     for fit, curves in _fine_stages(sample):
         progress()
@@ -254,6 +257,7 @@ def joint_sensors(sample: Sample, curves: Curves) -> Candidate:
     heights = Marginals(curves.only(values.varies)(values.values).clamp(-5, 5))
     guesses = heights.standardise(heights.values)
     most = len(guesses) - sample.n_components * (len(where) - 1)
+    # There are at most so many sources, and fewer where further factors predict no channel.
     gains = fit_factors(guesses, most).gains(guesses)
     rank = max(sample.n_components, 1 + int(((gains > 0.05) * torch.arange(len(gains))).max()))
 

@@ -123,10 +123,12 @@ class _Scoring:
         """The Newton step, with what the rows' factors would absorb taken out of the curvature."""
         loadings, width, first = at.model.factors.loadings, len(gradient), self.rank + 1
         mixtures = (loadings @ at.scores).clamp(-_REACH, _REACH)
-        ramps = self.basis.ramps(mixtures)
-        ramps[:, : self.middle] -= 1
-        ramps.mul_(at.model.response.steps[..., None]).div_(at.slopes[:, None])
-        effects = torch.cat([at.scores.expand(width, -1, -1), 1 / at.slopes[:, None], ramps], dim=1)
+        isplines = self.basis.isplines(mixtures)
+        isplines[:, : self.middle] -= 1
+        isplines.mul_(at.model.response.steps[..., None]).div_(at.slopes[:, None])
+        effects = torch.cat(
+            [at.scores.expand(width, -1, -1), 1 / at.slopes[:, None], isplines], dim=1
+        )
         # A cell that decides its own mixture informs the fit through the density of that mixture.
         counts = torch.zeros_like(gradient[:, first:])
         counts.scatter_add_(1, self.basis.locate(mixtures)[0] + 1, 2 * at.leverages)

@@ -13,7 +13,7 @@ from torch import Tensor
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import CollapseError, InputError
 from nmca_lightning.numerics.columns import Scale
-from nmca_lightning.solvers.linear import Directions, Features, pilot_rows
+from nmca_lightning.solvers.linear import Directions, Features, tuning_rows
 
 NSelected = int | Literal["auto"] | list[int | Literal["auto"]] | None
 
@@ -150,7 +150,7 @@ def fit_sparse(
     features: Features, rows: Rows, n_components: int, sizes: Sequence[int]
 ) -> tuple[Directions, Tensor]:
     """``sparse_weights`` of the features of ``rows``, with one size for each view."""
-    sample = features(pilot_rows(rows).take().views)
+    sample = features(tuning_rows(rows).take().views)
     weights, strengths = sparse_weights(
         [own.numpy() for own in sample], np.repeat(np.array(sizes)[:, None], n_components, axis=1)
     )

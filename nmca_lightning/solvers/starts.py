@@ -16,7 +16,7 @@ from nmca_lightning.numerics.moments import blank_missing, present
 from nmca_lightning.numerics.splines import Curves
 from nmca_lightning.solvers.factors import MAX_RANK, Factors, factor_rows, fit_factors
 from nmca_lightning.solvers.knots import Marginals
-from nmca_lightning.solvers.linear import CrossValidation, pilot_rows
+from nmca_lightning.solvers.linear import CrossValidation, tuning_rows
 from nmca_lightning.solvers.linearizer import (
     FEW_PIECES,
     NO_RATES,
@@ -27,7 +27,7 @@ from nmca_lightning.solvers.linearizer import (
 from nmca_lightning.solvers.robust import beats, row_losses
 from nmca_lightning.solvers.sensors import fit_sensors
 
-# That any curve is learned from.
+# The fewest rows that any curve is learned from.
 MIN_ROWS = 100
 # Channels times rows that a view's forward model is fitted to.
 _SENSOR_CELLS = 200_000
@@ -51,17 +51,21 @@ class Choice:
 
 
 def log_rates(view: Tensor) -> Tensor:
-    """(channels, 1) one over a small positive value of each channel, such as a count of 1. It is 0
-    for a channel that has negative values, and ``NO_RATES`` if all have."""
+    """(channels, 1) for ``compress``, or ``NO_RATES`` if all are 0.
+
+    A non-negative channel's is one over a small positive value, such as a count of 1. A signed
+    channel's is one over its median size if its tails are long, and otherwise 0.
+    """
     values = view.T.double()
-    if (signed := (values < 0).any(dim=1, keepdim=True)).all():
-        return NO_RATES
-    positive = values.where(values > 0, torch.nan)
-    small = positive.nanquantile(0.1, dim=1, keepdim=True, interpolation="lower")
-    return (1 / small).nan_to_num(0) * ~signed
+    sizes = values.abs().where(values != 0, torch.nan)
+    small, median = sizes.nanquantile(sizes.new_tensor([0.1, 0.5]), 1, True, interpolation="lower")
+    is_long = (sizes > 30 * median).any(dim=1, keepdim=True)
+    rates = torch.where((values < 0).any(dim=1, keepdim=True), is_long / median, 1 / small)
+    return rates.nan_to_num(0) if rates.nan_to_num(0).any() else NO_RATES
 
 
 def fixed_curves(kind: str, view: Tensor, rates: Tensor) -> Linearizer:
+    """Standardised "linear", "log" or "ranks" curves of a (rows, channels) view."""
     rates = NO_RATES if kind == "linear" else rates
     values = Marginals(compress(view, rates))
     curves = values.matching(FEW_PIECES) if kind == "ranks" else values.straight()
@@ -97,7 +101,7 @@ def _candidates(view: Tensor) -> tuple[dict[str, Linearizer], dict[str, str]]:
     """A (rows, channels) view's linearizers by kind, simplest first, and why others are lacking."""
     rates, not_tried = log_rates(view), {}
     if not rates.any():
-        not_tried["log"] = "every channel has negative values"
+        not_tried["log"] = "every channel has negative values and short tails"
     kinds = [kind for kind in ("linear", "log", "ranks") if kind not in not_tried]
     tried = {kind: fixed_curves(kind, view, rates) for kind in kinds}
     view = view[present(view)]
@@ -179,7 +183,7 @@ def choose_starts(rows: Rows, n_components: int) -> list[Choice]:
 
     A candidate is summarised by its factors, so the cost is linear in the channels.
     """
-    sample, pilot = rows.sample(factor_rows(rows.row_values)), pilot_rows(rows)
+    sample, tuning = rows.sample(factor_rows(rows.row_values)), tuning_rows(rows)
     views = sample.take().views
     candidates = [_candidates(view) for view in views]
     summaries = [
@@ -195,10 +199,10 @@ def choose_starts(rows: Rows, n_components: int) -> list[Choice]:
         scores.append({kind: 1 - float(found.mean()) for kind, found in losses.items()})
 
     choices = []
-    for index, view in enumerate(pilot.take().views):
+    for index, view in enumerate(tuning.take().views):
         (tried, not_tried), kind = candidates[index], kinds[index]
         linearizer = tried[kind]
-        if pilot.count > sample.count and kind != "sensor":
+        if tuning.count > sample.count and kind != "sensor":
             linearizer = fixed_curves(kind, view, linearizer.rates)
         choices.append(Choice(kind, linearizer, scores[index], not_tried))
     return choices

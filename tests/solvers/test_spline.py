@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
-from scipy.linalg import subspace_angles
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from recovery import dist, fit, halves
+from scipy.interpolate import BSpline
 from scipy.stats import pearsonr
 
 from nmca_lightning import SharedComponents
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.datamodules.simulation import distort, draw_sources, mix_views
-
-
-def dist(estimate, truth):
-    return np.sin(subspace_angles(estimate - estimate.mean(0), truth - truth.mean(0)).max())
+from nmca_lightning.numerics.splines import Basis, EvenBasis
 
 
 def simulate(seed, n_rows=1000, widths=(5, 5), distortion="paper"):
@@ -21,14 +22,21 @@ def simulate(seed, n_rows=1000, widths=(5, 5), distortion="paper"):
     return distort(mixtures, distortion, 1, 0, rng), sources, mixtures
 
 
-def halves(views, n_rows=1000):
-    return [view[:n_rows] for view in views], [view[n_rows:] for view in views]
-
-
 @pytest.fixture(scope="module")
 def solved():
     views, sources, mixtures = simulate(11)
     return SharedComponents(2).fit(views), views, sources, mixtures
+
+
+@given(seed=st.integers(0, 999), pieces=st.integers(1, 30), even=st.booleans())
+def test_isplines_are_the_running_sums_of_scipys_splines(seed, pieces, even):
+    rng = np.random.default_rng(seed)
+    knots = (np.ones(pieces + 1) if even else rng.uniform(0.01, 1, pieces + 1)).cumsum()
+    values = np.r_[knots, rng.uniform(knots[0], knots[-1], 50)]
+    splines = BSpline.design_matrix(values, np.pad(knots, 3, "edge"), 3).toarray()
+    basis = (EvenBasis if even else Basis)(torch.from_numpy(knots[None]))
+    found = basis.isplines(torch.from_numpy(values[None]))[0].T
+    np.testing.assert_allclose(found, splines[:, ::-1].cumsum(axis=1)[:, -2::-1], atol=1e-12)
 
 
 def test_ten_times_closer_than_the_paper_on_its_own_model():
@@ -36,7 +44,7 @@ def test_ten_times_closer_than_the_paper_on_its_own_model():
     for seed in range(700, 705):
         views, sources, _ = simulate(seed, 2000)
         train, fresh = halves(views)
-        model = SharedComponents(2).fit(train)
+        model = fit(train)
         distances.append(
             [dist(model.shared(train), sources[:1000]), dist(model.shared(fresh), sources[1000:])]
         )
@@ -91,11 +99,13 @@ def test_no_single_row_takes_a_component_over(seed):
     common = rng.normal(size=(3200, 2)) * [2, 1]
     views = [common @ rng.normal(size=(2, w)) + rng.normal(1, 0.5, (3200, w)) for w in (5, 6, 4)]
     train, fresh = halves(views, 200)
-    spline, linear = (SharedComponents(2, m).fit(train).score(fresh) for m in ("spline", "cca"))
+    spline, linear = (fit(train, 2, m).score(fresh) for m in ("spline", "cca"))
     assert spline > linear - 0.01
 
 
-@pytest.mark.parametrize("damage", ["outliers", "constant", "duplicated", "gaps", "missing view"])
+@pytest.mark.parametrize(
+    "damage", ["outliers", "constant", "duplicated", "clipped", "gaps", "missing view"]
+)
 def test_damage_does_not_spoil_the_other_rows(damage):
     (x, y), sources, _ = simulate(14)
     # A sensor drops out in a burst; outliers are scattered.
@@ -103,21 +113,33 @@ def test_damage_does_not_spoil_the_other_rows(damage):
     damaged, rest = np.split(order, [50])
     if damage == "outliers":
         x[damaged[:10], np.arange(10) % 5] += 50 * x.std()
+    elif damage == "clipped":
+        damaged, rest = np.split(x[:, 0].argsort(), [50])
+        x[damaged, 0] = x[damaged[-1], 0]
     elif damage == "gaps":
         x[damaged, np.arange(50) % 5] = np.nan
     elif damage == "missing view":
         y[damaged] = np.nan
     else:
         x = np.column_stack([x, x[:, 0] if damage == "duplicated" else np.full(len(x), 0.1)])
-    shared = SharedComponents(2).fit([x, y]).shared([x, y])
+    shared = fit([x, y]).shared([x, y])
     assert np.isfinite(shared).all()
     assert dist(shared[rest], sources[rest]) < 0.01
+
+
+def test_curves_do_not_split_one_source_in_two():
+    rng = np.random.default_rng(0)
+    source = rng.normal(size=(1500, 1))
+    views = [source + 0.2 * rng.normal(size=(1500, 5)) for _ in range(2)]
+    first, second = fit(views).shared(views).T
+    assert abs(pearsonr(first, source[:, 0]).statistic) > 0.99
+    assert np.var(second - np.polyval(np.polyfit(first, second, 4), first)) > 0.2 * np.var(second)
 
 
 def test_real_digits_do_no_worse_than_linear_cca():
     order = np.random.default_rng(0).permutation(2000)
     train, fresh = halves([view[order] for view in Digits().data.views[:2]], 1500)
-    spline, linear = (SharedComponents(5, m).fit(train).score(fresh) for m in ("spline", "cca"))
+    spline, linear = (fit(train, 5, m).score(fresh) for m in ("spline", "cca"))
     assert spline > linear - 0.01 > 0.75
 
 
@@ -134,5 +156,5 @@ def test_real_digits_do_no_worse_than_linear_cca():
 def test_a_stuck_fit_finds_its_way_out(seed, options):
     data = Synthetic(seed=seed, n_held_out=500, **options)
     *views, sources = (part[: data.n_samples] for part in (*data.data.views, data.data.sources))
-    found = SharedComponents(data.n_components, assess=False).fit(views).shared(views)
-    assert dist(found, sources) < 0.1
+    found = fit(views, data.n_components).shared(views)
+    assert dist(found, sources) < 0.035

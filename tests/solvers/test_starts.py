@@ -1,0 +1,79 @@
+"""The choice of each view's starting curve, and what is said about it."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from recovery import fit, halves, kinds, mixtures
+from scipy.stats import norm, rankdata
+
+from nmca_lightning.solvers.knots import Marginals
+from nmca_lightning.solvers.linearizer import compress
+from nmca_lightning.solvers.starts import log_rates
+
+
+def counts(seed, n_rows, width):
+    rng = np.random.default_rng(seed)
+    views, _ = mixtures(rng, n_rows, (width, width), 3)
+    return [rng.poisson(np.exp(1.5 * (x + rng.normal(size=x.shape)))).astype(float) for x in views]
+
+
+@pytest.mark.parametrize(("n_rows", "width"), [(400, 20), (90, 700)])
+def test_raw_counts_do_as_well_as_their_logarithms(n_rows, width):
+    train, fresh = halves(counts(0, n_rows + 500, width), n_rows)
+    by_hand = fit(list(np.log1p(train)), model="cca").score(list(np.log1p(fresh)))
+    assert fit(train).score(fresh) > by_hand - 0.02 > fit(train, model="cca").score(fresh) + 0.1
+
+
+def test_long_tails_of_either_sign_are_undone():
+    rng = np.random.default_rng(1)
+    views, _ = mixtures(rng, 90, (6, 6), 1)
+    first, second = (view + 0.2 * rng.normal(size=view.shape) for view in views)
+    model = fit([np.sinh(3 * first), second])
+    assert kinds(model) in (["log", "linear"], ["ranks", "linear"], ["ranks", "ranks"])
+    for found, truth in zip(
+        model.linearize([np.sinh(3 * first), second]), (first, second), strict=True
+    ):
+        assert np.corrcoef(found.ravel(), truth.ravel())[0, 1] > 0.9
+
+
+def test_wide_bounded_views_get_ranks():
+    views, _ = mixtures(np.random.default_rng(5), 110, (60, 60), 40)
+    assert kinds(fit([np.tanh(3 * view) for view in views])) == ["ranks", "ranks"]
+
+
+def test_unrelated_views_stay_linear():
+    assert kinds(fit([counts(seed, 300, 8)[0] for seed in (2, 3)])) == ["linear", "linear"]
+
+
+def test_what_was_not_tried_has_its_reason():
+    views, _ = mixtures(np.random.default_rng(0), 60, (5, 5), 3)
+    for own in fit(views).model_.record.curves:
+        assert set(own["not_tried"]) == {"log", "sensor", "smooth", "fine"}
+        assert "125 rows" in own["not_tried"]["fine"]
+        assert not own["paired"]
+
+
+def test_deep_models_start_from_the_same_curves():
+    views, options = counts(4, 90, 20), {"trainer_options": {"max_steps": 1}}
+    model = fit(views, model="dcca", model_options={"hidden": [4]}, **options)
+    assert set(kinds(model)) <= {"log", "ranks"}
+    assert np.corrcoef(model.linearize(views)[0][:, 0], np.log1p(views[0][:, 0]))[0, 1] > 0.95
+
+
+@given(seed=st.integers(0, 999), unit=st.floats(1e-9, 1e9))
+def test_the_logarithm_keeps_zeros_and_ignores_units(seed, unit):
+    view = torch.from_numpy(counts(seed, 30, 4)[0])
+    found, rescaled = (compress(own, log_rates(own)) for own in (view, unit * view))
+    torch.testing.assert_close(found, rescaled)
+    assert torch.equal(found == 0, view.T == 0)
+
+
+@given(seed=st.integers(0, 999), missing=st.floats(0, 0.5))
+def test_normal_scores_are_those_of_the_known_cells_mid_ranks(seed, missing):
+    rng = np.random.default_rng(seed)
+    values = np.where(rng.random(60) < missing, np.nan, rng.integers(12, size=60))
+    known = np.sort(values[~np.isnan(values)])
+    scores = Marginals(torch.from_numpy(values[None])).quantiles[1][0, : len(known)]
+    np.testing.assert_allclose(scores, norm.ppf((rankdata(known) - 0.5) / len(known)), atol=1e-12)
