@@ -37,7 +37,7 @@ def mixings(rng, widths, noises, strengths):
     return maps
 
 
-def variance(seeds: int = 10, first_seed: int = 100):
+def variance(seeds: int = 10, first_seed: int = 200):
     """Errors of variance explained, by view and component, and of each view's private share."""
     heading("Rows", "Channels", "Noise", "Curves", "Mean error", "Largest", "Largest, private")
     for n_rows, widths, noises, bent in [
@@ -116,7 +116,7 @@ def _sparse_peers():
 
 def sparse(
     seeds: int = 10,
-    first_seed: int = 100,
+    first_seed: int = 200,
     noise: float = 1.0,
     bent: bool = True,
     peers: tuple[str, ...] = ("PMDCCA", "SpanCCA", "SpanCCA by view", "ParkhomenkoCCA"),
@@ -158,7 +158,7 @@ def _true_loadings(maps):
     return np.vstack([roots[0] @ left[:, :2], roots[1] @ right.T[:, :2]])
 
 
-def coverage(seeds: int = 20, first_seed: int = 100):
+def coverage(seeds: int = 20, first_seed: int = 200):
     """How many of the true loadings of two components the 95% intervals cover."""
     heading("Rows", "Channels", "Rows a group", "Curves", "Covered", "Median width")
     for n_rows, widths, size, bent in [

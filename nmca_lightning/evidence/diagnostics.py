@@ -1,10 +1,11 @@
 """Cautions about components that are shared, but may not be what they seem."""
 
 import numpy as np
-from sklearn.cluster import DBSCAN
+from sklearn.cluster import DBSCAN, KMeans
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import PolynomialFeatures
 
+from nmca_lightning.data.splits import means_by
 from nmca_lightning.evidence.candidates import consensus
 
 _FEW_SHARE, _FEWEST, _CARRIED = 0.01, 2, 0.5
@@ -71,12 +72,21 @@ def _largest_cluster(points: np.ndarray) -> np.ndarray:
     return labels == np.bincount(labels[labels >= 0]).argmax()
 
 
+def _left_by_centres(own: np.ndarray, earlier: np.ndarray) -> float:
+    """How much of the agreement is left about two k-means centres for each component."""
+    points = np.column_stack([earlier, own.mean(axis=0)])
+    labels = KMeans(2 * points.shape[1], n_init=3, random_state=0).fit_predict(points)
+    return _agreement(own - means_by(own.T, labels).T).sum() / _agreement(own).sum()
+
+
 def _is_close(own: np.ndarray, earlier: np.ndarray) -> bool:
     last = own.mean(axis=0)
     shuffled = np.random.default_rng(0).permutation(last)
-    return _explained(own, earlier) > _EXPLAINED or (
-        _thickness(last, earlier) < _THINNESS * _thickness(shuffled, earlier)
-    )
+    is_explained = (explained := _explained(own, earlier)) > _EXPLAINED
+    if is_explained and earlier.shape[1] > 2:
+        # So many terms can trace clusters that overlap, but a few centres then do about as well.
+        is_explained = 1 - explained < _left_by_centres(own, earlier) / 2
+    return is_explained or (_thickness(last, earlier) < _THINNESS * _thickness(shuffled, earlier))
 
 
 def _follows(own: np.ndarray, earlier: np.ndarray) -> bool:

@@ -89,8 +89,8 @@ def resample_channels(
     # ISA, and components of only some views, are rotations that CCA alone would not find again.
     rotates = sizes is None and (record.groups, record.view_weights) != (None, None)
     counted = whole.members | ~whole.members.any(axis=0)
-    # For each view, sums of the loadings, the weights and their squares, and of the selections.
-    sums = [np.zeros((5, *table.shape)) for table in loadings]
+    # For each view, the squared errors of the loadings and of the weights, and the selections.
+    sums = [np.zeros((3, *table.shape)) for table in loadings]
     rng = np.random.default_rng(0)
     with Progress("Resampling") as bar:
         for number in range(_RESAMPLES):
@@ -113,24 +113,26 @@ def resample_channels(
             shared = known_mean(np.where(counted[:, None], components, np.nan))
             for index, (total, values) in enumerate(zip(sums, whole.channels, strict=True)):
                 own = np.where(counted[index], components[index], shared)
-                loading = _fisher(column_correlations(values[drawn], own))
-                weight = found[index] @ turn if refits else loading * np.nan
-                total += [loading, weight, loading**2, weight**2, weight != 0]
+                loading = column_correlations(values[drawn], own)
+                total[0] += np.square(_fisher(loading) - _fisher(loadings[index].to_numpy()))
+                if refits and weights is not None:
+                    weight = found[index] @ turn
+                    total[1:] += [np.square(weight - weights[index].to_numpy()), weight != 0]
     factor = student.isf(0.025, max(1, min(n_units, _RESAMPLES) - 1))
-    factor *= (n_drawn / max(1, n_units - n_drawn) * _RESAMPLES / (_RESAMPLES - 1)) ** 0.5
+    factor *= (n_drawn / max(1, n_units - n_drawn)) ** 0.5
     tables = {}
     for index, total in enumerate(sums):
         means, loading = total / _RESAMPLES, loadings[index].to_numpy()
-        reach = factor * (means[2:4] - means[:2] ** 2).clip(0) ** 0.5
+        reach = factor * means[:2] ** 0.5
         low, high = np.tanh(_fisher(loading) + np.multiply.outer([-1, 1], reach[0]))
         columns = {"loading": loading, "loading_low": low, "loading_high": high}
         if weights is not None:
             weight = weights[index].to_numpy()
-            reach[1][weight == 0] = np.nan
+            reach[1][(weight == 0) | (not refits)] = np.nan
             low, high = weight - reach[1], weight + reach[1]
             columns |= {"weight": weight, "weight_low": low, "weight_high": high}
         if sizes is not None:
-            columns["frequency"] = means[4]
+            columns["frequency"] = means[2]
         cells = pd.MultiIndex.from_product(loadings[index].axes)
         flat = {title: values.ravel() for title, values in columns.items()}
         tables[rows.data.names[index]] = pd.DataFrame(flat, cells)
