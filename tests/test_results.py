@@ -126,8 +126,11 @@ def test_sparse_weights_find_each_components_channels_through_distortions():
 @pytest.mark.parametrize("model", ["spline", "cca"])
 def test_n_selected_is_kept_to_in_each_view(model):
     views, _ = planted(200, (12, 10, 8))
+    views[0]["constant"] = 1.0
     fit = SharedComponents(2, model, n_selected=[5, 3, 100]).fit(views)
     assert [(own != 0).sum().tolist() for own in fit.weights_] == [[5, 5], [3, 3], [8, 8]]
+    narrow = [view.iloc[:, -4:] for view in views]
+    assert SharedComponents(2, model, n_selected="auto").fit(narrow).p_values_[0] < 0.01
 
 
 @pytest.mark.parametrize(

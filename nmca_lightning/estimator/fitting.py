@@ -31,6 +31,7 @@ from nmca_lightning.isa.estimator import ISA
 from nmca_lightning.models import checkpoints
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.models.catalog import model_class, saved_class
+from nmca_lightning.networks.record import training_ranges
 from nmca_lightning.notices import some
 from nmca_lightning.prediction import ViewPredictor
 from nmca_lightning.progress import Progress
@@ -252,6 +253,9 @@ class SharedComponents(FittedComponents):
             self.correlations_ = evidence.correlations[:count]
             self.p_values_ = evidence.p_values[:count]
         model.record.n_found = count
+        if not fitter.kind.is_solved:
+            # Its validation rows are not new samples.
+            model.record.ranges = training_ranges(rows, model.view_shapes)
         self._grouped = data.groups is not None
         self._inspect(rows, candidates, matched)
         self._predictor = ViewPredictor(model, rows) if self.predictor else None

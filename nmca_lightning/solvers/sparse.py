@@ -104,7 +104,8 @@ def _select(
             components[index] = np.where(target.any(axis=0), own, components[index])
             # Each channel's log likelihood ratio, less the price of having searched for it.
             ratios = -len(view) / 2 * np.log1p(-np.square(correlations).clip(max=0.99))
-            gains.append(((ratios - np.log(view.shape[1])) * kept).sum(axis=0))
+            gain = ((ratios - np.log(view.shape[1])) * kept).sum(axis=0)
+            gains.append(np.where(kept.any(axis=0), gain, -np.inf))
             chosen.append(kept)
     best = np.sum(gains, axis=0).argmax()
     return [np.flatnonzero(own[:, best]) for own in chosen], [z[:, [best]] for z in components]
