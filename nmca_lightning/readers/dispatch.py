@@ -73,7 +73,7 @@ def _open(source: Source, options: Options, stack: ExitStack) -> Any:
     if source.suffix in _UNREAD or is_recording(source):
         raise InputError(
             f"Cannot read {source.path} as a table or array: it is "
-            f"{_UNREAD.get(source.suffix, 'a recording')}. Save it as CSV, xlsx, Parquet, .h5ad, "
+            f"{_UNREAD.get(source.suffix, 'a recording')}; save it as CSV, xlsx, Parquet, .h5ad, "
             ".h5mu, .mtx, .npy, .npz, .mat or HDF5"
         )
     if source.suffix in _ANNOTATED_READERS:
