@@ -13,6 +13,7 @@ from nmca_lightning.data.repeats import Repeats, row_keys
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import codes, means_by, sums_by
 from nmca_lightning.data.viewset import ViewSet, default_names
+from nmca_lightning.errors import CollapseError
 from nmca_lightning.evidence.plan import MANY_ROWS, Design, plan_folds
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL
 from nmca_lightning.evidence.significance import run_tests
@@ -40,17 +41,23 @@ def _in_canonical_order(rows: Rows) -> Rows:
     return Rows(rows.data, rows.index[np.lexsort([keys, by_group])])
 
 
-def _linear_components(signals: list[np.ndarray], design: Design) -> tuple[int, Any]:
+def _linear_components(
+    signals: list[np.ndarray], design: Design, most: int = _SCREENED_COMPONENTS
+) -> tuple[int, Any]:
     """How many components ridge CCA finds in (rows, signals) views, and its directions."""
     names, index = default_names(len(signals)), np.arange(len(signals[0]))
     rows = Rows(ViewSet(signals, names, [None] * len(signals), index), index)
-    count = min(_SCREENED_COMPONENTS, rows.count // 8, *(np.linalg.matrix_rank(x) for x in signals))
+    count = min(most, rows.count // 8, *(np.linalg.matrix_rank(x) for x in signals))
     if count < 1:
         return 0, None
     plan = plan_folds(replace(design, rows=rows), cross_validate=True)
-    held = [
-        fit_linear(list, train, count).directions(own.take().views) for train, own in plan.folds
-    ]
+    try:
+        held = [
+            fit_linear(list, train, count).directions(own.take().views) for train, own in plan.folds
+        ]
+    except CollapseError:
+        # A fold can lack a direction that only a few rows have.
+        return _linear_components(signals, design, count - 1)
     found = int(np.sum(run_tests(np.hstack(held), plan).p_values < FURTHER_LEVEL))
     return found, fit_linear(list, rows, found).directions if found else None
 
