@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from nmca_lightning.evidence import LEVEL
@@ -30,10 +31,11 @@ def _joined(items: Sequence[Any]) -> str:
 
 
 def _named(places: Sequence[int], noun: str = "component") -> str:
-    numbers = [place + 1 for place in places]
-    if len(numbers) > 3 and numbers[-1] - numbers[0] == len(numbers) - 1:
-        return f"{noun}s {numbers[0]} to {numbers[-1]}"
-    return f"{noun}{'s' * (len(numbers) > 1)} {_joined(numbers)}"
+    parts: list[Any] = []
+    for _, members in groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
+        run = [place + 1 for _, place in members]
+        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 3 else run
+    return f"{noun}{'s' * (len(places) > 1)} {_joined(parts)}"
 
 
 def _series(values: Sequence[float | None]) -> str:
