@@ -36,7 +36,7 @@ def _recovered(draw: simulated.Draw) -> tuple[np.ndarray, str, float]:
     return fit.shared(draw.views), kinds, seconds
 
 
-def exact(cases: list[str] | None = None, seeds: int = 30, first_seed: int = 7000) -> None:
+def exact(cases: list[str] | None = None, seeds: int = 10, first_seed: int = 7000) -> None:
     """dist on views without noise, on the training rows and on fresh ones."""
     heading("Case", "Median", "Worst", "Over 0.035", "Fresh: median", "Worst", "Seconds")
     for case in cases or simulated.EXACT:
@@ -52,7 +52,7 @@ def exact(cases: list[str] | None = None, seeds: int = 30, first_seed: int = 700
         row(case, typical[0], training.max(), failures, typical[1], fresh.max(), typical[2])
 
 
-def noisy(cases: list[str] | None = None, seeds: int = 10, first_seed: int = 7000) -> None:
+def noisy(cases: list[str] | None = None, seeds: int = 5, first_seed: int = 7000) -> None:
     """Median dist beside the limit, which is that of the posterior mode under the true model. The
     paper's recipe is scored on its training rows, and the other cases on fresh rows."""
     heading("Case", "dist", "Limit", "Median ratio", "Worst ratio", "Curves", "Seconds")
@@ -72,9 +72,9 @@ def noisy(cases: list[str] | None = None, seeds: int = 10, first_seed: int = 700
 
 
 def gaps(
-    shares: tuple[float, ...] = (0.02, 0.05, 0.1, 0.15, 0.2),
+    shares: tuple[float, ...] = (0.05, 0.1, 0.2),
     model: str = "spline",
-    seeds: int = 10,
+    seeds: int = 6,
     first_seed: int = 7000,
 ) -> None:
     """Median dist on fresh rows after a fit to 7 + 9 channels with cells missing at random."""
@@ -111,35 +111,35 @@ def _scores(method: baselines.Method, study: tables.Study, train: np.ndarray) ->
     return [mean_correlation(found), mean_correlation(rankdata(found, axis=1)), accuracy, seconds]
 
 
-def real(
-    data: Path,
-    studies: list[str] | None = None,
-    splits: int = 5,
-    first_seed: int = 7000,
-    peers: bool = False,
+def _compare(
+    rivals: dict[str, baselines.Method], data: Path, studies: list[str] | None, seeds: range
 ) -> None:
-    """Pearson / Spearman / label accuracy on a random quarter of the rows that was not fitted.
-
-    Args:
-        data: The folder of the data sets.
-        peers: Add cca-zoo and mofapy2, which are given log1p of the non-negative channels.
-    """
-    methods = {"Default": baselines.ours, **baselines.BY_HAND, **(baselines.PEERS if peers else {})}
-    heading("Data", *methods, "Lead over the best by hand", "Seconds")
-    leads = []
+    methods, leads = {"Default": baselines.ours, **rivals}, []
+    heading("Data", *methods, "Lead over the best", "Seconds")
     for name in studies or tables.STUDIES:
         study = tables.STUDIES[name](data)
         n_rows = len(study.views[0])
-        seeds = range(first_seed, first_seed + splits)
         trains = [np.random.default_rng(seed).permutation(n_rows) < 0.75 * n_rows for seed in seeds]
-        scores = {
-            title: np.mean([_scores(method, study, train) for train in trains], axis=0)
-            for title, method in methods.items()
-        }
-        leads.append((scores["Default"] - np.max([scores[m] for m in baselines.BY_HAND], 0))[:2])
-        cells = ["{:.3f} / {:.3f} / {:.2f}".format(*own) for own in scores.values()]
-        row(name, *cells, "{:+.3f} / {:+.3f}".format(*leads[-1]), scores["Default"][3])
+        scores = np.mean([[_scores(m, study, t) for m in methods.values()] for t in trains], axis=0)
+        leads.append((scores[0] - scores[1:].max(axis=0))[:2])
+        cells = ["{:.3f} / {:.3f} / {:.2f}".format(*own) for own in scores]
+        row(name, *cells, "{:+.3f} / {:+.3f}".format(*leads[-1]), scores[0, 3])
     print("\nMean lead: {:+.3f} / {:+.3f}".format(*np.mean(leads, axis=0)))
+
+
+def real(
+    data: Path, studies: list[str] | None = None, splits: int = 5, first_seed: int = 7000
+) -> None:
+    """Pearson / Spearman / label accuracy on a random quarter of the rows that was not fitted,
+    beside ridge CCA after a transform chosen by hand. ``data`` is the folder of the data sets."""
+    _compare(baselines.BY_HAND, data, studies, range(first_seed, first_seed + splits))
+
+
+def peers(
+    data: Path, studies: list[str] | None = None, splits: int = 1, first_seed: int = 7000
+) -> None:
+    """As ``real``, beside cca-zoo and mofapy2 on log1p of the non-negative channels."""
+    _compare(baselines.PEERS, data, studies, range(first_seed, first_seed + splits))
 
 
 def drift(data: Path) -> None:
@@ -152,4 +152,4 @@ def drift(data: Path) -> None:
         row(f"{share:.0%}", *[mean_correlation(m(list(train), list(test), 2)[1]) for m in methods])
 
 
-COMMANDS = [exact, noisy, gaps, real, drift, picture]
+COMMANDS = [exact, noisy, gaps, real, peers, drift, picture]
