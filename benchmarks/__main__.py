@@ -11,6 +11,7 @@ TOPICS = {
     "results": "variance explained, sparse weights, intervals and scikit-learn's checks",
     "isa": "Independent Subspace Analysis",
     "speed": "steps, fits and predictions beside their peers",
+    "recordings": "time lags and the removal of components, beside meegkit and MNE",
     "reading": "reading and writing files",
     "training": "trained models, several processes and resuming",
 }

@@ -87,7 +87,7 @@ def _reader(config: Namespace) -> type | None:
         raise InputError("Give the files to analyze or --data, as in: nmca analyze a.csv b.csv")
     kind = None
     if config.paths:
-        kind = MNEViews if all(is_recording(Source.parse(p)) for p in config.paths) else FileViews
+        kind = MNEViews if any(is_recording(Source.parse(p)) for p in config.paths) else FileViews
     for other in (FileViews, MNEViews):
         if other is not kind and (names := _changed(config, other)):
             given = "--data" if kind is None else config.paths[0]

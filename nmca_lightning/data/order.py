@@ -134,6 +134,8 @@ def _groups_drift(rows: Rows, groups: np.ndarray) -> bool:
 
 def find_order(rows: Rows, classes: np.ndarray | None = None) -> Order:
     """Looks beyond what the rows' groups explain, or else the (all rows,) ``classes``."""
+    if rows.data.lags and (rows.groups is None or codes(rows.groups).max() + 1 < MANY_GROUPS):
+        return Order(serial=True)
     limit = max(200, min(_MAX_ROWS, _MAX_VALUES // rows.row_values))
     samples = [rows]
     if rows.count > limit:

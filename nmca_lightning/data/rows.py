@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.splits import Splitter, codes
+from nmca_lightning.data.lags import whole_rows
+from nmca_lightning.data.splits import N_FOLDS, Splitter, codes
 from nmca_lightning.data.viewset import ViewSet, value_codes
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify
@@ -126,7 +127,11 @@ class Rows:
 
     def folds(self) -> Tensor:
         """(rows,) the fold of each row, for choosing a solver's settings."""
-        return torch.from_numpy(Splitter(self.count, self.groups).interleaved_folds())
+        splitter = Splitter(self.count, self.groups)
+        if self.data.lags and not (splitter.grouped and splitter.n_units >= N_FOLDS):
+            # Lags would reach across the ends of short runs.
+            return torch.from_numpy(Splitter(self.count, serial=True).folds(N_FOLDS))
+        return torch.from_numpy(splitter.interleaved_folds())
 
     def fingerprint(self) -> str:
         """A digest of which rows these are and of a sample of their values."""
@@ -137,7 +142,7 @@ class Rows:
 
 
 def paired_rows(data: ViewSet) -> Rows:
-    """The rows that can be fitted: they have two views or more, and every covariate."""
+    """The rows that can be fitted: they have two views or more, every covariate and every lag."""
     index = np.arange(len(data)) if data.paired is None else data.paired
     if not len(index):
         raise InputError(f"No row has two views, out of {', '.join(data.names)}")
@@ -150,4 +155,4 @@ def paired_rows(data: ViewSet) -> Rows:
         if lacks.any():
             notify(f"{lacks.sum()} rows lack {name!r}; they serve only for prediction")
         index = index[~lacks]
-    return Rows(data, index)
+    return Rows(data, whole_rows(data, index))

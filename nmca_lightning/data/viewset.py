@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nmca_lightning.data.windows import Windows
+
 
 @dataclass(frozen=True)
 class ViewSet:
@@ -29,6 +31,8 @@ class ViewSet:
         joined: Whether the views' rows had to be rearranged to match their ids.
         caveats: Sentences on how the data was read, which a verdict on it must repeat.
         objection: Why the views may be looked at but not fitted, if that is so.
+        segments: (rows,) rising codes of the unbroken stretches of time, which no lag leaves.
+        rate: Rows a second, in a recording.
     """
 
     views: list[Any]
@@ -45,6 +49,8 @@ class ViewSet:
     joined: bool = False
     caveats: tuple[str, ...] = ()
     objection: str | None = None
+    segments: np.ndarray | None = None
+    rate: float | None = None
 
     def __len__(self) -> int:
         return len(self.row_ids)
@@ -57,6 +63,24 @@ class ViewSet:
         groups = np.full(len(self), np.nan) if self.groups is None else self.groups
         columns = [self.covariates[name] for name in sorted(self.covariates)]
         return np.column_stack([value_codes(column) for column in (*columns, groups)])
+
+    @property
+    def lags(self) -> list[list[int] | None]:
+        """Each view's lags in rows; empty if no view has any."""
+        found = [view.lags if isinstance(view, Windows) else None for view in self.views]
+        return found if any(found) else []
+
+    @property
+    def columns(self) -> list[list[str] | None]:
+        """The names of each view's flattened cells: its channels, each at every lag."""
+        found = list(self.channels)
+        for index, lags in enumerate(self.lags):
+            if lags:
+                numbered = [f"channel {c + 1}" for c in range(self.views[index].shape[1])]
+                found[index] = [
+                    f"{c} at lag {lag}" for c in found[index] or numbered for lag in lags
+                ]
+        return found
 
     @property
     def shapes(self) -> list[int | tuple[int, ...]]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nmca_lightning.data.lags import Lags
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.views import pair_views
@@ -16,6 +17,7 @@ class ArrayViews(MultiviewDataModule):
         labels: (rows,) classes, used only to score and colour results.
         groups: (rows,) trial or subject of each row; no group is split.
         covariates: A data frame or array of what the model is to remove, such as age and site.
+        lags: Each view's time lags: None, a list of rows, or a span such as "0..24".
     """
 
     def __init__(
@@ -28,8 +30,9 @@ class ArrayViews(MultiviewDataModule):
         test_fraction: float = 0.1,
         seed: int = 0,
         covariates: Any = None,
+        lags: Lags = None,
     ) -> None:
-        super().__init__(batch_size, val_fraction, test_fraction, seed)
+        super().__init__(batch_size, val_fraction, test_fraction, seed, lags)
         self._checked = pair_views(
             views, labels=labels, groups=groups, min_views=1, covariates=covariates
         )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from lightning import LightningDataModule
 
+from nmca_lightning.data.lags import Lags, apart_from, with_lags, without_lags
 from nmca_lightning.data.order import find_order
 from nmca_lightning.data.repeats import Repeats
 from nmca_lightning.data.rows import Rows, paired_rows
@@ -15,6 +16,7 @@ from nmca_lightning.data.splits import Split, Splitter
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.batches import OrderedBatches, TrainingBatches
 from nmca_lightning.errors import InputError
+from nmca_lightning.networks.record import Record
 from nmca_lightning.views.alignment import align_views
 from nmca_lightning.views.gather import PairedViews
 
@@ -27,6 +29,7 @@ class MultiviewDataModule(LightningDataModule, ABC):
         val_fraction: Share of the rows (or groups) that decides when training stops.
         test_fraction: Share of the rows (or groups) kept for testing.
         seed: Fixes the split and the order of the batches.
+        lags: Each view's time lags: None, a list of rows, or a span such as "0..24" or "0..0.4s".
     """
 
     # Found from the data, unless ``resplit`` has set it.
@@ -39,6 +42,7 @@ class MultiviewDataModule(LightningDataModule, ABC):
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         seed: int = 0,
+        lags: Lags = None,
     ) -> None:
         super().__init__()
         if batch_size < 2:
@@ -47,6 +51,7 @@ class MultiviewDataModule(LightningDataModule, ABC):
         self.val_fraction = val_fraction
         self.test_fraction = test_fraction
         self.seed = seed
+        self.lags = lags
 
     @abstractmethod
     def load(self) -> ViewSet:
@@ -56,9 +61,12 @@ class MultiviewDataModule(LightningDataModule, ABC):
         """As ``load``, for a prediction, which one view is enough for."""
         return self.data
 
-    def align(self, names: list[str], channels: list[Any], shapes: list[Any]) -> ViewSet:
-        """Set ``to_predict``: a model's views and channels, with NaN for those that are absent."""
-        data = align_views(PairedViews(self.load_new()), names, channels)
+    def align(self, record: Record, shapes: list[Any]) -> ViewSet:
+        """Set ``to_predict``: a model's views, channels and lags, with NaN for what is absent."""
+        data = align_views(
+            PairedViews(without_lags(self.load_new())), record.names, record.channels
+        )
+        data = with_lags(data, record.lags, record.rate)
         views = [
             np.broadcast_to(np.float32("nan"), (len(data), *shape)) if view is None else view
             for view, shape in zip(data.views, shapes, strict=True)
@@ -81,7 +89,9 @@ class MultiviewDataModule(LightningDataModule, ABC):
         splitter = Splitter(rows.count, groups, bool(self.time_order), self.seed)
         parts = splitter.split(self.val_fraction, self.test_fraction)
         train = rows.index if len(parts.train) == rows.count else rows.index[parts.train]
-        return Split(train, rows.index[parts.val], rows.index[parts.test])
+        val, test = rows.index[parts.val], rows.index[parts.test]
+        train = apart_from(rows.data, train, np.concatenate([val, test]))
+        return Split(train, apart_from(rows.data, val, test), test)
 
     def resplit(self, time_order: bool, keeps_groups: bool = True) -> None:
         """Say whether the latest rows are held out, and whether groups stay whole."""
@@ -91,7 +101,7 @@ class MultiviewDataModule(LightningDataModule, ABC):
 
     @cached_property
     def data(self) -> ViewSet:
-        return self.load()
+        return with_lags(self.load(), self.lags)
 
     @cached_property
     def to_predict(self) -> ViewSet:
@@ -118,6 +128,8 @@ class MultiviewDataModule(LightningDataModule, ABC):
             "data": self.rows("all").fingerprint(),
             "train": self.rows("train").fingerprint(),
             "time_order": bool(self.time_order),
+            "lags": self.data.lags,
+            "rate": self.data.rate if self.data.lags else None,
         }
 
     def setup(self, stage: str) -> None:

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from nmca_lightning.data.lags import Lags
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.readers import read_views
@@ -28,6 +29,7 @@ class FileViews(MultiviewDataModule):
         decimal: The decimal mark; found unaided by default.
         encoding: That of text files.
         stream_above_mb: A larger .npy, HDF5 or MATLAB 7.3 array stays on disk.
+        lags: Each view's time lags: None, a list of rows, or a span such as "0..24".
     """
 
     def __init__(
@@ -48,8 +50,9 @@ class FileViews(MultiviewDataModule):
         test_fraction: float = 0.1,
         seed: int = 0,
         covariates: str | Path | None = None,
+        lags: Lags = None,
     ) -> None:
-        super().__init__(batch_size, val_fraction, test_fraction, seed)
+        super().__init__(batch_size, val_fraction, test_fraction, seed, lags)
         self._read = partial(
             read_views,
             paths,

@@ -10,10 +10,13 @@ import torch
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
+from nmca_lightning.data.lags import with_lags, without_lags
 from nmca_lightning.data.rows import Rows, Views, in_float64
 from nmca_lightning.data.viewset import ViewSet, component_names
 from nmca_lightning.errors import InputError
 from nmca_lightning.estimator.columns import named_columns, split_table
+from nmca_lightning.inspection.removal import Removal
+from nmca_lightning.inspection.responses import response_functions
 from nmca_lightning.inspection.variance import Parts
 from nmca_lightning.metrics import ComponentCorrelation
 from nmca_lightning.models.base import MultiviewModel
@@ -25,7 +28,7 @@ from nmca_lightning.views.alignment import align_views
 from nmca_lightning.views.annotated import is_annotated, unpack
 from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.frames import as_frame
-from nmca_lightning.views.gather import PairedViews
+from nmca_lightning.views.gather import PairedViews, with_times
 from nmca_lightning.views.view import View
 
 
@@ -43,6 +46,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
     loadings_: list[pd.DataFrame]
     weights_: list[pd.DataFrame] | None
     _parts: list[Parts]
+    _removal: Removal | None
     _predictor: ViewPredictor | None
 
     def _model(self) -> MultiviewModel:
@@ -53,7 +57,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
     def _unpack(self, given: Any, groups: Any, covariates: Any, is_fit: bool = False) -> Any:
         """A list of views, and the values of any groups and covariates that were given by name."""
         if isinstance(given, ViewSet):
-            return PairedViews(given), groups, covariates
+            return PairedViews(without_lags(given)), groups, covariates
         if self.columns is not None:
             views = split_table(self, given, is_fit)
             return views, named_columns(given, groups), named_columns(given, covariates)
@@ -73,6 +77,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         if covariates is not None:
             covariates = covariate_columns(covariates, wanted)
         data = align_views(views, record.names, record.channels, covariates, groups)
+        data = with_lags(with_times(data, views), record.lags, record.rate)
         check_shapes(self.model_.predictor.shapes, data.views, data.names)
         if adjusts:
             record.check_covariates(data)
@@ -88,8 +93,10 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         """What ``method`` makes of float64 blocks of the rows; ``titles`` name its columns."""
         given = replace(data, views=[view for view in data.views if view is not None], sources=None)
         outputs: list[Any] = []
-        with Progress("Predicting", self.progress) as bar:
-            for block in Rows(given, np.arange(len(data))):
+        rows = Rows(given, np.arange(len(data)))
+        # Starting the clock's thread would take longer than a short trial does.
+        with Progress("Predicting", self.progress and len(rows) > 1) as bar:
+            for block in rows:
                 start, rest = int(block.rows[0]), iter(in_float64(block.views))
                 bar.detail = f"row {start:,} of {len(data):,}"
                 parts = method(
@@ -102,6 +109,9 @@ class FittedComponents(TransformerMixin, BaseEstimator):
                 for output, part in zip(outputs, parts, strict=True):
                     if part is not None:
                         output[start : start + len(part)] = np.asarray(part)
+        return self._labelled(outputs, data, titles)
+
+    def _labelled(self, outputs: list[Any], data: ViewSet, titles: Sequence[Any]) -> list[Any]:
         if not data.joined:
             return outputs
         ids = pd.Index(data.row_ids, name="id")
@@ -118,6 +128,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         Args:
             covariates: Needed if the fit had any, unless the table or ``obs`` holds them.
             groups: If the fit removed the groups' offsets, these spare it guessing each row's.
+                No lag crosses from one to the next.
         """
         if self.columns is not None:
             return self.shared(views, covariates, groups)
@@ -144,8 +155,34 @@ class FittedComponents(TransformerMixin, BaseEstimator):
 
     def linearize(self, views: Any) -> list[Any]:
         """Each view with its distortion removed, up to each channel's scale and offset."""
-        data = self._aligned(views, None, None, adjusts=False)
+        data = without_lags(self._aligned(views, None, None, adjusts=False))
         return self._apply(self.model_.linearize, data, self.model_.record.channels)
+
+    def remove(
+        self, views: Any, components: Sequence[int], covariates: Any = None, groups: Any = None
+    ) -> list[Any]:
+        """Each view in its own units, as if these components, counted from 0, stayed at their
+        medians. They are estimated from all the views given."""
+        model, count = self._model(), self.n_components_
+        chosen = sorted(set(np.ravel(components).tolist()), key=str)
+        if not all(type(k) is int and 0 <= k < count for k in chosen):
+            raise InputError(
+                f"components must be whole numbers from 0 and below {count}, not {components!r}"
+            )
+        if self._removal is None:
+            raise InputError("remove needs a fit with components, predictor=True and no depth")
+        data = self._aligned(views, covariates, groups)
+        own = self._apply(model, replace(data, joined=False))
+        found = self._removal.remove(model.predictor, data.views, own, chosen)
+        return self._labelled(found, data, model.record.channels)
+
+    def response_functions(self) -> list[pd.DataFrame | None]:
+        """For each view with lags, or trials as rows, its ``weights_`` indexed by channel and lag:
+        in seconds for a recording, and otherwise in rows. None for the other views."""
+        model = self._model()
+        if self.weights_ is None:
+            raise InputError("This model mixes channels, so it has no response functions")
+        return response_functions(model.predictor, self.weights_)
 
     def predict_view(self, views: Any, target: int | str, covariates: Any = None) -> np.ndarray:
         """(rows, *shape) the view ``target``, by number or name, from the others and in its own

@@ -12,6 +12,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 
+from nmca_lightning.data.lags import Lags, with_lags
 from nmca_lightning.data.rows import Rows, in_float64, paired_rows
 from nmca_lightning.data.splits import codes
 from nmca_lightning.data.viewset import ViewSet, component_names
@@ -25,8 +26,9 @@ from nmca_lightning.evidence.fitter import Fitter
 from nmca_lightning.evidence.members import find_members
 from nmca_lightning.evidence.result import LEVEL
 from nmca_lightning.evidence.selection import select
+from nmca_lightning.inspection.removal import Removal
 from nmca_lightning.inspection.resampling import resample_channels
-from nmca_lightning.inspection.variance import Decomposition
+from nmca_lightning.inspection.variance import Decomposition, correlations_with_rest
 from nmca_lightning.isa.estimator import ISA
 from nmca_lightning.models import checkpoints
 from nmca_lightning.models.base import MultiviewModel
@@ -36,7 +38,7 @@ from nmca_lightning.notices import some
 from nmca_lightning.prediction import ViewPredictor
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.sparse import NSelected
-from nmca_lightning.views import pair_views
+from nmca_lightning.views.gather import pair_views, with_times
 
 _ISA_ROWS = 100_000
 # Rows in time order are resampled in so many unbroken stretches.
@@ -102,13 +104,16 @@ class SharedComponents(FittedComponents):
         assess: Test the components on held-out rows. That takes extra fits or, above 20,000 rows,
             up to 15,000 rows that the model does without. ``"auto"`` always does.
         progress: Show the progress of work that takes over two seconds.
-        predictor: Fit what ``predict_view`` needs. It takes seconds on thousands of channels.
+        predictor: Fit what ``predict_view`` and ``remove`` need. It takes seconds on thousands of
+            channels.
         cv: A scikit-learn splitter that states the design. By default it is found from the groups
             and the order of the rows.
         n_selected: How many channels have a weight in each component, or ``"auto"``: for all views
             or for each. By default all do.
         depth: Remove depth of sequencing: True for all views, a list for each, or views' names.
         columns: For each view, its columns in one table: names, positions, a slice or a mask.
+        lags: For each view, the rows by which it enters delayed: None, whole numbers such as
+            range(25), or a span such as "0..24" or, for a recording, "-0.1..0.4s".
 
     Attributes:
         model_: The fitted LightningModule.
@@ -124,6 +129,8 @@ class SharedComponents(FittedComponents):
         variance_explained_: (views, K) frame of each component's share of each linearized view, on
             held-out rows; None without ``assess``.
         variance_split_: Likewise the shares of each view that are shared, private and the rest.
+        view_correlations_: Likewise (views, K) each view's correlation with the mean of the other
+            views that share the component, as when the views are subjects.
         loadings_: For each view, a (channels, K) frame of correlations with its own components.
         weights_: Likewise the filters that give those components from standardised, linearized
             channels; None if the model mixes channels.
@@ -146,6 +153,7 @@ class SharedComponents(FittedComponents):
         n_selected: NSelected = None,
         depth: bool | str | list[bool] | list[str] = False,
         columns: Any = None,
+        lags: Lags = None,
     ) -> None:
         self.n_components = n_components
         self.model = model
@@ -160,6 +168,7 @@ class SharedComponents(FittedComponents):
         self.n_selected = n_selected
         self.depth = depth
         self.columns = columns
+        self.lags = lags
 
     def __sklearn_tags__(self) -> Tags:
         # A search reads the tags of an unfitted copy before it splits its input.
@@ -219,8 +228,10 @@ class SharedComponents(FittedComponents):
         self, views: Any, groups: Any = None, covariates: Any = None, is_fit: bool = False
     ) -> ViewSet:
         """The checked and joined training data, from the arguments of ``fit``."""
+        lags = views.lags if self.lags is None and isinstance(views, ViewSet) else self.lags
         views, groups, covariates = self._unpack(views, groups, covariates, is_fit)
         data = pair_views(views, groups=groups, min_views=1, covariates=covariates)
+        data = with_lags(with_times(data, views), lags)
         return replace(data, depth=_depths(self.depth, data.names))
 
     def _fit(self, fitter: Fitter, data: ViewSet) -> None:
@@ -274,10 +285,13 @@ class SharedComponents(FittedComponents):
     def _inspect(self, rows: Rows, candidates: Candidates | None, matched: Any) -> None:
         whole = self._decomposition(rows)
         self.loadings_, self.weights_, self._parts = whole.loadings(), whole.weights(), whole.parts
-        self.variance_explained_ = self.variance_split_ = None
+        self._removal = None
+        if self.predictor and self.n_components_ and not any(self.model_.record.depths):
+            self._removal = Removal(self.model_.predictor, rows, whole.members)
+        self.variance_explained_ = self.variance_split_ = self.view_correlations_ = None
         if candidates is None:
             return
-        shares, plan = np.zeros(whole.members.shape), candidates.plan
+        (shares, each), plan = np.zeros((2, *whole.members.shape)), candidates.plan
         if self.n_components_:
             if (n_candidates := candidates.held.shape[2]) > self.n_components_:
                 # A fit to fewer rows may rank one of the final components lower.
@@ -285,9 +299,11 @@ class SharedComponents(FittedComponents):
             unmixed = matched @ self.model_.predictor.unmixing["weights"].numpy()
             folds = [held for _, held in plan.folds]
             shares = whole.variance_explained(folds, unmixed, plan.strata, self.weights_)
+            each = correlations_with_rest(unmixed, whole.members, plan.strata)
         names, shared = rows.data.names, shares.sum(axis=1)
         private = whole.private_shares.clip(max=1 - shared)
         self.variance_explained_ = pd.DataFrame(shares, names, self.get_feature_names_out())
+        self.view_correlations_ = pd.DataFrame(each, names, self.get_feature_names_out())
         self.variance_split_ = pd.DataFrame(
             {"shared": shared, "private": private, "rest": 1 - shared - private}, names
         )

@@ -8,6 +8,7 @@ import torch
 
 from nmca_lightning import prediction
 from nmca_lightning.evidence.result import Evidence
+from nmca_lightning.inspection import removal
 from nmca_lightning.inspection.variance import Parts
 from nmca_lightning.isa.estimator import ISA
 from nmca_lightning.networks.predictor import Predictor
@@ -16,7 +17,8 @@ from nmca_lightning.numerics.columns import Scale
 
 # The only classes that a file can name. Each is rebuilt from its attributes alone.
 _CLASSES: dict[str, Any] = {
-    kind.__name__: kind for kind in (Evidence, ISA, Parts, Scale, *prediction.CLASSES)
+    kind.__name__: kind
+    for kind in (Evidence, ISA, Parts, Scale, *prediction.CLASSES, *removal.CLASSES)
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nmca_lightning.data.lags import apart_from
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import N_FOLDS, Splitter, codes
 from nmca_lightning.errors import InputError
@@ -129,7 +130,10 @@ def plan_folds(design: Design, cross_validate: bool = False) -> Plan:
         runs[rows.index] = design.runs
     return Plan(
         folds=[
-            (Rows(rows.data, rows.index[train]), Rows(rows.data, rows.index[held]))
+            (
+                Rows(rows.data, apart_from(rows.data, rows.index[train], rows.index[held])),
+                Rows(rows.data, rows.index[held]),
+            )
             for (train, _), held in zip(folds, tested, strict=True)
         ],
         serial=design.serial,

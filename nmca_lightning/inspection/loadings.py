@@ -38,5 +38,5 @@ def loadings(model: Predictor, rows: Rows) -> list[pd.DataFrame]:
     found = map(column_correlations, linearized_arrays(model, views), components)
     return [
         pd.DataFrame(own, names, component_names(own.shape[1]))
-        for own, names in zip(found, rows.data.channels, strict=True)
+        for own, names in zip(found, rows.data.columns, strict=True)
     ]

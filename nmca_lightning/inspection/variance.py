@@ -22,7 +22,7 @@ _MOST_PRIVATE, _MOST_VALUES = 10, 2**24
 _ELSEWHERE = 0.1
 
 
-def _regress(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def regress(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """(inputs, targets) least-squares coefficients, without the attenuation of missing targets."""
     inverse, gaps = np.linalg.pinv(inputs, rcond=1e-10), np.isnan(targets)
     if not gaps.any():
@@ -108,6 +108,25 @@ def _others(components: np.ndarray, members: np.ndarray, index: int) -> np.ndarr
     return np.where(np.isnan(values).all(axis=0), np.nan, known_mean(values))
 
 
+def _within(components: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """(views, rows, K) components about the means of their (rows,) strata."""
+    by_row = components.swapaxes(0, 1)
+    return components - means_by(by_row, strata, np.isfinite(by_row)).swapaxes(0, 1)
+
+
+def correlations_with_rest(
+    components: np.ndarray, members: np.ndarray, strata: np.ndarray
+) -> np.ndarray:
+    """(views, K) of each view's (rows, K) components with the others' mean, within ``strata``."""
+    components = _within(components, strata)
+    return np.stack(
+        [
+            np.diag(column_correlations(own, _others(components, members, index)))
+            for index, own in enumerate(components)
+        ]
+    )
+
+
 class Decomposition:
     """A fitted model beside a bounded sample of its training rows.
 
@@ -133,10 +152,10 @@ class Decomposition:
         for index, values in enumerate(linearized_arrays(model, views)):
             parts, has = Parts(index, Scale(values)), ~np.isnan(values).all(axis=1)
             values, terms = parts.scale(values), view_terms(model.record, index, views).numpy()
-            parts.slopes = _regress(terms[has], values[has])
+            parts.slopes = regress(terms[has], values[has])
             values -= terms @ parts.slopes
             inputs = (own[index] * members[index])[has]
-            parts.patterns = _regress(inputs, values[has])
+            parts.patterns = regress(inputs, values[has])
             left = np.nan_to_num(values[has] - inputs @ parts.patterns, copy=False)
             parts.axes, variances = _strong_axes(left, left.shape[1] - members[index].sum())
             scores.append(np.zeros((len(has), len(variances))))
@@ -162,7 +181,7 @@ class Decomposition:
 
     def _tables(self, values: Sequence[np.ndarray]) -> list[pd.DataFrame]:
         titles = component_names(self.components.shape[2])
-        named = zip(values, self.rows.data.channels, strict=True)
+        named = zip(values, self.rows.data.columns, strict=True)
         return [pd.DataFrame(own, names, titles) for own, names in named]
 
     def loadings(self) -> list[pd.DataFrame]:
@@ -220,8 +239,7 @@ class Decomposition:
             held_out: (views, their rows, K) components from fits that never saw them.
             strata: (their rows,) codes of the groups within which correlations are taken.
         """
-        known = np.isfinite(held_out).swapaxes(0, 1)
-        held_out = held_out - means_by(held_out.swapaxes(0, 1), strata, known).swapaxes(0, 1)
+        held_out = _within(held_out, strata)
         shares, errors = np.zeros(self.members.shape), self._error_shares(weights)
         for index, parts in enumerate(self.parts):
             along, sizes = zip(*[self._along_patterns(parts, rows) for rows in folds], strict=True)
@@ -247,7 +265,7 @@ class Decomposition:
         has = ~np.isnan(values).all(axis=1)
         values, shared = values[has], shared[has]
         trains = ~np.isin(self.rows.index[has], held.index)
-        patterns = _regress(shared[trains], values[trains]).T
+        patterns = regress(shared[trains], values[trains]).T
         patterns /= np.linalg.norm(patterns, axis=0).clip(1e-12)
 
         def along(channels: np.ndarray) -> np.ndarray:

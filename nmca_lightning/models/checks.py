@@ -62,10 +62,12 @@ def check_source(predictor: Predictor, record: Record, feed: Feed) -> None:
     if source is None or not record.data:
         return
     if stage == "predict" and feed.direct:
-        data = source.align(record.names, record.channels, predictor.shapes)
+        data = source.align(record, predictor.shapes)
         check_shapes(predictor.shapes, data.views, data.names)
         record.check_views(data)
         return record.note_far_rows(data)
+    if source.data.lags != record.lags:
+        raise InputError(f"The data must have the lags of the fit, {record.lags or None}")
     if feed.direct:
         check_shapes(predictor.shapes, source.data.views, source.data.names)
     record.check_views(source.data)

@@ -12,6 +12,7 @@ from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
 from nmca_lightning.networks.depth import rows_at_one_depth
 from nmca_lightning.networks.fitted import KernelFeatures
+from nmca_lightning.networks.heads import fit_heads
 from nmca_lightning.numerics.moments import present
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.linear import Directions, RidgeChoice, fit_linear, fit_principal_axes
@@ -45,7 +46,7 @@ class CCA(ClosedFormModel):
         self.record.n_selected = checked_sizes(n_selected, self.widths)
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
-        fit = fit_linear(self.predictor.features, rows, self.n_components, self.ridges)
+        fit = fit_heads(self.predictor, rows, self.ridges)
         return fit.directions, fit.held_out
 
 

@@ -1,6 +1,8 @@
 """NMCA with a monotone spline for each channel."""
 
+import math
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -9,14 +11,17 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
 from nmca_lightning.networks.depth import rows_at_one_depth
+from nmca_lightning.networks.heads import fit_heads
 from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.networks.preparation import Preparation
+from nmca_lightning.networks.preparation import Preparation, Standardizer
+from nmca_lightning.networks.windows import WindowCurves
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.curves import SplineFit, fit_spline
 from nmca_lightning.solvers.factors import factor_rows
 from nmca_lightning.solvers.linear import Directions
 from nmca_lightning.solvers.sparse import NSelected, checked_sizes
 from nmca_lightning.solvers.starts import fixed_curves, log_rates
+from nmca_lightning.solvers.window_curves import fit_window_curves
 
 
 def fit_curves(
@@ -50,11 +55,25 @@ def _fit_curves_for_selection(predictor: Predictor, rows: Rows, progress: Progre
             record.curves.append({**ranks, "not_tried": {}})
 
 
+def _fit_curves_of_windows(predictor: Predictor, rows: Rows, progress: Progress) -> None:
+    """For views with lags, or trials as rows. A channel has one curve at all its times."""
+    steps, rows = list(predictor.preparation), rows_at_one_depth(predictor.record, rows)
+    scalers = [partial(Standardizer.linearize, step) for step in steps]
+    count = min(predictor.n_components, *(math.prod(view.shape[1:]) for view in rows.data.views))
+    curves, described = fit_window_curves(scalers, rows, count, progress.update)
+    for step, own in zip(steps, curves, strict=True):
+        step.adopt(None if described["kind"] == "linear" else own)
+    # Missing cells are filled on the scale of the new curves.
+    predictor.preparation.fit(rows)
+    predictor.record.curves = [dict(described) for _ in steps]
+
+
 class SplineNMCA(ClosedFormModel):
     """Equation 14 with strictly rising splines for f, which need no decoder to be invertible.
 
     Each view starts from its raw values, their logarithms, their ranks or a model of its sensors.
-    Held-out rows choose among those, and decide how much further the curves are learned.
+    Held-out rows choose among those, and decide how much further the curves are learned. In a view
+    of (channels, times), such as lags or whole trials, a channel has one curve at all its times.
 
     Args:
         n_selected: Channels with a weight in each component, or "auto": for all views or for each.
@@ -65,16 +84,28 @@ class SplineNMCA(ClosedFormModel):
     ) -> None:
         super().__init__(view_shapes, n_components)
         for index, shape in enumerate(self.view_shapes):
-            if len(shape) > 1:
+            if len(shape) > 2:
                 raise InputError(f"view{index} holds images; flatten them, or use NMCA or DCCA")
-        self.predictor.preparation = Preparation.of_curves(self.widths)
+        self.has_windows = any(len(shape) == 2 for shape in self.view_shapes)
+        self.predictor.preparation = (
+            Preparation(map(WindowCurves, self.view_shapes))
+            if self.has_windows
+            else Preparation.of_curves(self.widths)
+        )
         self.record.n_selected = checked_sizes(n_selected, self.widths)
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
-        fit = fit_curves(self.predictor, rows, progress)
+        predictor = self.predictor
+        fit = (
+            fit_heads(predictor, rows)
+            if self.has_windows
+            else fit_curves(predictor, rows, progress)
+        )
         return fit.directions, fit.held_out
 
     def start(self, rows: Rows, progress: Progress) -> None:
-        if self.record.n_selected:
+        if self.has_windows:
+            _fit_curves_of_windows(self.predictor, rows, progress)
+        elif self.record.n_selected:
             _fit_curves_for_selection(self.predictor, rows, progress)
         super().start(rows, progress)

@@ -76,7 +76,7 @@ class Fusion(Fitted):
         are_fine = bool(linearizers) and all(own.is_fine for own in linearizers)
         known, terms = _row_errors(views, preparation, maps, are_fine)
         if known.masked_fill(components[..., :1, None].isnan(), 0).any() or are_fine:
-            values = side_by_side(views)
+            values = side_by_side([view.flatten(1) for view in views])
             power = (values - values.nanmean(dim=1, keepdim=True)).square().nanmean(1, keepdim=True)
             self.set(
                 **vars(reliability.fit_errors(known, terms, power.nan_to_num(), maps, components))

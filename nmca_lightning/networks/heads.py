@@ -8,9 +8,17 @@ from torch import Tensor
 
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.networks.predictor import CALIBRATION_ROWS, Predictor
-from nmca_lightning.solvers.linear import Directions, RidgeChoice, fit_linear
+from nmca_lightning.solvers.lagged import fit_lagged
+from nmca_lightning.solvers.linear import Directions, LinearFit, RidgeChoice, fit_linear
 from nmca_lightning.solvers.sharing import separate
 from nmca_lightning.solvers.sparse import fit_sparse
+
+
+def fit_heads(predictor: Predictor, rows: Rows, ridges: Sequence[float] | None = None) -> LinearFit:
+    """Ridge CCA of the prepared channels of a predictor that has no networks."""
+    count, steps = predictor.n_components, [step.linearize for step in predictor.preparation]
+    fit = None if predictor.record.adjusts else fit_lagged(steps, rows, count, ridges)
+    return fit or fit_linear(predictor.features, rows, count, ridges)
 
 
 @torch.no_grad()

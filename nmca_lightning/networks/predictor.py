@@ -16,6 +16,7 @@ from nmca_lightning.networks.fitted import Affine, ViewNetwork
 from nmca_lightning.networks.fusion import Fusion
 from nmca_lightning.networks.preparation import Preparation
 from nmca_lightning.networks.record import Record, Shapes, check_shapes, training_ranges
+from nmca_lightning.networks.windows import is_series, over_windows
 from nmca_lightning.numerics.linalg import component_correlations
 from nmca_lightning.numerics.moments import blank_missing
 from nmca_lightning.solvers.linear import Directions
@@ -30,6 +31,7 @@ class Predictor(nn.Module):
 
     The components are aligned across views, of unit variance, ordered by their correlation on the
     training rows and of fixed sign. A view is a (rows, *shape) array in its own units, or None.
+    One that has lags may also be (rows, channels), which is taken as one unbroken stretch of time.
     """
 
     def __init__(self, shapes: Shapes, n_components: int, preparation: Preparation) -> None:
@@ -60,7 +62,7 @@ class Predictor(nn.Module):
     def forward(self, views: Sequence[Any]) -> list[Any]:
         """Each view's (rows, K) components; None for None, and NaN in a row that lacks the view."""
         tensors, dtype = self._tensors(views)
-        components = self._outputs(self.aligned(tensors), dtype)
+        components = self._outputs(over_windows(self.aligned, tensors, self.record.lags), dtype)
         return [None if view is None else components[index] for index, view in enumerate(views)]
 
     def shared(self, views: Sequence[Any]) -> Tensor:
@@ -70,6 +72,9 @@ class Predictor(nn.Module):
     def predict_views(self, views: Sequence[Any]) -> Tensor:
         """(1 + views, rows, K) the shared estimate, then each view's own or NaN."""
         tensors, dtype = self._tensors(views)
+        return self._outputs(over_windows(self._fused, tensors, self.record.lags), dtype)
+
+    def _fused(self, tensors: Sequence[Any]) -> Tensor:
         components = self.aligned(tensors)
         shared = self.fusion(components, self.scaled(tensors), self.preparation)
         if self.record.view_weights is not None:
@@ -78,7 +83,7 @@ class Predictor(nn.Module):
             # Views that do not share a component say nothing about it, so its best guess is 0.
             own = (known * components.nan_to_num()).sum(dim=0) / known.sum(dim=0).clamp_min(1e-300)
             shared = torch.where(weights.any(dim=0) & ~shared.isnan(), own, shared)
-        return self._outputs(torch.cat([shared[None], components]), dtype)
+        return torch.cat([shared[None], components])
 
     @property
     def linearizes(self) -> bool:
@@ -91,20 +96,25 @@ class Predictor(nn.Module):
             raise InputError("This model mixes channels, so it cannot linearize them")
         tensors, dtype = self._tensors(views)
         return [
-            None
-            if x is None
-            else x.where(x.isnan(), network.linearize(step.linearize(x).nan_to_num(0))).to(dtype)
-            for x, step, network in zip(
-                self.scaled(tensors), self.preparation, self.networks, strict=True
-            )
+            None if x is None else self.linearized(index, x).to(dtype)
+            for index, x in enumerate(self.scaled(tensors))
         ]
 
-    def _tensors(self, views: Sequence[Any]) -> tuple[list[Any], torch.dtype]:
+    def linearized(self, index: int, view: Tensor) -> Tensor:
+        """One view's cells, each through its channel's curve. Windows may lack their last axis."""
+        x = view[..., None] if view.ndim == len(self.shapes[index]) else view
+        prepared = list(self.preparation)[index].linearize(x).nan_to_num(0)
+        return x.where(x.isnan(), self.networks[index].linearize(prepared)).view_as(view)
+
+    def _tensors(self, views: Sequence[Any]) -> tuple[Views, torch.dtype]:
         """The views on this device, and the precision of the results."""
         weight = next(self.parameters(), None)
         if weight is None and not self.record.fitted:
             raise InputError("This model has not been fitted yet")
-        check_shapes(self.shapes, views, self.record.names)
+        shapes = list(self.shapes)
+        for index, (view, lags) in enumerate(zip(views, self.record.lags, strict=False)):
+            shapes[index] = shapes[index][:1] if is_series(view, lags) else shapes[index]
+        check_shapes(shapes, views, self.record.names)
         given = (None if v is None else torch.as_tensor(v, device=self.device) for v in views)
         tensors = Views(given, getattr(views, "context", None))
         if not (present := [view for view in tensors if view is not None]):

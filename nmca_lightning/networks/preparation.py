@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from nmca_lightning.data.lags import at_one_lag
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.networks.fitted import Fitted, filled
@@ -215,7 +216,7 @@ class Preparation(nn.ModuleList):
         for index, scaler in scalers.items():
             scaler.centre_roughly(sample[index])
         totals: dict[int, Any] = dict.fromkeys(scalers, 0)
-        for block in rows:
+        for block in Rows(at_one_lag(rows.data), rows.index) if rows.data.lags else rows:
             for index, scaler in scalers.items():
                 totals[index] += scaler.sums(block.views[index])
         for index, scaler in scalers.items():

@@ -43,6 +43,8 @@ class Record:
             means. None for the other views.
         n_selected: For sparse heads, each view's channels in a component; 0 for "auto".
         ranges: Each table's least and greatest training values, by channel.
+        lags: Each view's time lags in rows, or None; empty if no view has any.
+        rate: The sampling rate at which they were fitted, if the data had one.
         view_weights: (views, K) each view's weight in ``shared``, if some components belong to only
             a few views. A column of zeros leaves that component to the fusion.
         encoder: What ``encoder="auto"`` stands for on tables.
@@ -64,6 +66,8 @@ class Record:
     depths: list[dict[str, Any] | None] = field(default_factory=list)
     n_selected: list[int] | None = None
     ranges: list[list[list[float]] | None] = field(default_factory=list)
+    lags: list[list[int] | None] = field(default_factory=list)
+    rate: float | None = None
     view_weights: list[list[float]] | None = None
     encoder: str = ""
     n_found: int | None = None

@@ -9,6 +9,7 @@ from nmca_lightning.plots.components import (
     plot_dependence,
     plot_time_courses,
 )
+from nmca_lightning.plots.responses import plot_responses
 
 __all__ = [
     "plot_agreement",
@@ -18,6 +19,7 @@ __all__ = [
     "plot_curves",
     "plot_dependence",
     "plot_loadings",
+    "plot_responses",
     "plot_time_courses",
     "plot_topomaps",
     "plot_variance",

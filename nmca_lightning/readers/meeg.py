@@ -1,7 +1,7 @@
 """Views from MNE's Raw, Epochs and Evoked objects and files, and components back to them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from nmca_lightning.progress import Progress
 from nmca_lightning.readers.recording import Recording, common_trials, open_recording
 from nmca_lightning.readers.source import Source
 from nmca_lightning.readers.spm import is_spm
+from nmca_lightning.readers.stimulus import from_array, from_triggers
 from nmca_lightning.views import pair_views
 from nmca_lightning.views.view import View
 
@@ -42,7 +43,8 @@ def _data_types(info: Any) -> list[str]:
 
 
 def _picks(recording: Recording, wanted: str) -> np.ndarray:
-    """The good channels that ``wanted`` lists: types, names, or patterns such as ``A*``."""
+    """The good channels that ``wanted`` lists: types, names, or patterns such as ``A*``. Stimulus
+    channels count only if it lists no others."""
     names, types = np.array(recording.info.ch_names), np.array(recording.info.get_channel_types())
     chosen = np.zeros(len(names), bool)
     for item in map(str.strip, wanted.split(",")):
@@ -52,7 +54,8 @@ def _picks(recording: Recording, wanted: str) -> np.ndarray:
             known = some(list(dict.fromkeys(types)), 20)
             raise InputError(f"{recording.origin} has no channel or type {item!r}; it has {known}")
         chosen |= matches
-    bad = chosen & (np.isin(names, recording.info["bads"]) | (types == "stim"))
+    is_trigger = (types == "stim") & (types[chosen] != "stim").any()
+    bad = chosen & (np.isin(names, recording.info["bads"]) | is_trigger)
     if not (chosen & ~bad).any():
         raise InputError(f"{recording.origin} has only bad or stimulus channels among {wanted!r}")
     if bad.any():
@@ -74,6 +77,29 @@ def _mention_rank(view: View) -> None:
             )
 
 
+def _kept_epochs(recording: Recording) -> Any:
+    source = recording.source
+    return source[[source.selection.tolist().index(trial) for trial in recording.trials]]
+
+
+def _with_values(recording: Recording, values: np.ndarray) -> Any:
+    """A copy of the recording's source that holds these (trials, channels, times) values."""
+
+    def holding(copy: Any, own: np.ndarray) -> Any:
+        every = np.arange(len(copy.ch_names))
+        # Bad spans were read as NaN, and keep what they had.
+        return copy.apply_function(
+            lambda old: np.where(np.isnan(own), old, own), every, channel_wise=False
+        )
+
+    if recording.kind == "evoked":
+        kept = (recording.source[n].copy().apply_proj() for n in recording.trials)
+        return list(map(holding, kept, values))
+    if recording.kind == "epochs":
+        return holding(_kept_epochs(recording), values)
+    return holding(recording.source.copy(), values[0])
+
+
 @dataclass(frozen=True)
 class RecordingViews:
     """Paired views of recordings, and what it takes to turn results back into MNE objects.
@@ -82,13 +108,14 @@ class RecordingViews:
         data: A row for each good sample, trial after trial, in SI units.
         infos: Each view's ``mne.Info``.
         good: (trials, times) which samples became rows.
+        recordings: What each view was taken from.
         monitors: The (rows,) values of each EOG and ECG channel, by name and type.
     """
 
     data: ViewSet
     infos: list[Any]
     good: np.ndarray
-    first: Recording
+    recordings: list[Recording]
     monitors: dict[str, np.ndarray]
 
     def _checked(self, components: Any) -> np.ndarray:
@@ -101,7 +128,7 @@ class RecordingViews:
         """(rows, K) components as a Raw, an Epochs or a list of Evoked, like the source."""
         import mne
 
-        array, first = self._checked(components), self.first
+        array, first = self._checked(components), self.recordings[0]
         # Zero, not NaN, in bad spans: filters would smear NaN, and the annotations mark them.
         values = np.zeros((*self.good.shape, array.shape[1]))
         values[self.good] = array
@@ -117,7 +144,7 @@ class RecordingViews:
                     for trial, n in zip(values, first.trials, strict=True)
                 ]
             if first.kind == "epochs":
-                kept = source[[source.selection.tolist().index(trial) for trial in first.trials]]
+                kept = _kept_epochs(first)
                 return mne.EpochsArray(
                     values, info, kept.events, tmin, kept.event_id,
                     metadata=kept.metadata, selection=kept.selection, on_missing="ignore",
@@ -130,6 +157,26 @@ class RecordingViews:
             for start, stop in edges.reshape(-1, 2):
                 raw.annotations.append(raw.first_time + start, stop - start, "BAD_other_view")
             return raw
+
+    def with_views(self, views: Sequence[Any]) -> Any:
+        """See ``MNEViews.with_views``."""
+        import mne
+
+        if len(views) != len(self.infos):
+            raise InputError(f"Give {len(self.infos)} views, or None for any, not {len(views)}")
+        sources = {id(r.source): r for r in self.recordings if not r.is_stimulus}
+        values = {key: r.values.copy() for key, r in sources.items()}
+        for index, (view, r) in enumerate(zip(views, self.recordings, strict=True)):
+            if view is None or r.is_stimulus:
+                continue
+            if (shape := np.shape(view)) != (wanted := self.data.views[index].shape):
+                raise InputError(f"{self.data.names[index]} has shape {shape}, not {wanted}")
+            trial, time = (own[:, None] for own in np.nonzero(self.good))
+            picks = mne.pick_channels(r.info.ch_names, self.infos[index].ch_names, ordered=True)
+            values[id(r.source)][trial, picks, time] = view
+        with mne.use_log_level("error"):
+            found = [_with_values(r, values[key]) for key, r in sources.items()]
+        return found if len(found) > 1 else found[0]
 
     def patterns(self, components: Any) -> dict[str, Any]:
         """How (rows, K) components show at each view's sensors, as an Evoked by view name.
@@ -165,7 +212,7 @@ def _groups(recording: Recording, block_seconds: float | None) -> np.ndarray:
 def _monitors(
     recordings: Sequence[Recording], names: Sequence[str], good: np.ndarray
 ) -> dict[str, np.ndarray]:
-    found, several = {}, len({r.origin for r in recordings}) > 1
+    found, several = {}, len({r.origin for r in recordings if not r.is_stimulus}) > 1
     for r, owner in zip(recordings, names, strict=True):
         for index, (name, kind) in enumerate(
             zip(r.info.ch_names, r.info.get_channel_types(), strict=True)
@@ -226,12 +273,16 @@ def _pair_recordings(
     sources = (
         [source] if not is_list else [list(source)] if _are_conditions(source, wanted) else source
     )
+    stimuli = [item for item in sources if isinstance(item, View)]
+    sources = sources[: len(sources) - len(stimuli)]
+    if not sources or any(isinstance(item, View) for item in sources):
+        raise InputError("Give the recordings first, and then the arrays of any stimulus")
     recordings, names, parts = _open_all(sources)
     if len(recordings) == 1:
         names = parts = wanted or (
             parts[0].split(",") if parts[0] else _data_types(recordings[0].info)
         )
-        if len(parts) < 2:
+        if len(parts) + len(stimuli) < 2:
             raise InputError(
                 f"{recordings[0].origin} gives one view ({some(parts)}). Add a recording, or name "
                 "two sets of channels, by type, name or pattern, as in ch_types=['A*', 'B*']"
@@ -249,6 +300,15 @@ def _pair_recordings(
     every = np.concatenate(picks)
     if all(r is recordings[0] for r in recordings) and len(set(every)) < len(every):
         raise InputError(f"{recordings[0].origin}: the views {some(parts)} have channels in common")
+    for index, (r, own) in enumerate(zip(recordings, picks, strict=True)):
+        if set(r.info.get_channel_types(own)) == {"stim"}:
+            recordings[index] = from_triggers(r, own)
+    recordings += [from_array(view, recordings[0]) for view in stimuli]
+    names = [*names, *(view.name for view in stimuli)]
+    picks = [
+        np.arange(len(r.info.ch_names)) if r.is_stimulus else picks[index]
+        for index, r in enumerate(recordings)
+    ]
     recordings = common_trials(recordings)
     first = recordings[0]
     values = [r.values[:, p].transpose(0, 2, 1) for r, p in zip(recordings, picks, strict=True)]
@@ -270,6 +330,10 @@ def _pair_recordings(
     ]
     labels = first.conditions[trial] if len(set(first.conditions)) > 1 else None
     data = pair_views(views, labels=labels, groups=_groups(first, block_seconds)[good])
-    for view in views:
-        _mention_rank(view)
-    return RecordingViews(data, infos, good, first, _monitors(recordings, names, good))
+    # A stretch ends with its trial, and at a bad span.
+    breaks = (np.diff(trial, prepend=0) != 0) | (np.diff(time, prepend=time[0] - 1) != 1)
+    data = replace(data, segments=breaks.cumsum(), rate=float(first.info["sfreq"]))
+    for view, r in zip(views, recordings, strict=True):
+        if not r.is_stimulus:
+            _mention_rank(view)
+    return RecordingViews(data, infos, good, recordings, _monitors(recordings, names, good))

@@ -74,6 +74,7 @@ class Recording:
     trials: np.ndarray
     conditions: np.ndarray
     source: Any
+    is_stimulus: bool = False
 
     @classmethod
     def of(cls, source: Any, origin: str) -> "Recording":

@@ -11,6 +11,7 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from nmca_lightning import __version__
+from nmca_lightning.data.lags import whole_rows
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.datamodules import MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
@@ -61,7 +62,7 @@ class Analysis:
 
     Attributes:
         components: (rows, K) the shared estimate of every row that has a view.
-        rows: The rows that have two views or more.
+        rows: The rows that have two views or more, and all their lags.
     """
 
     def __init__(
@@ -82,7 +83,8 @@ class Analysis:
         data = data.data if isinstance(data, MultiviewDataModule) else data
         self.data = fit.paired(data, groups, covariates)
         paired = self.data.paired
-        self.rows = Rows(self.data, np.arange(len(self.data)) if paired is None else paired)
+        index = np.arange(len(self.data)) if paired is None else paired
+        self.rows = Rows(self.data, whole_rows(self.data, index))
         self.components = fit.shared(self.data)
 
     def _strongest(self, k: int) -> dict[str, list[str]]:
@@ -181,6 +183,10 @@ class Analysis:
                 "strongest_channels": [self._strongest(k) for k in range(count)],
                 "stable_channels": [self._stable(name) for name in fit.get_feature_names_out()],
                 "variance_explained": _by_view(fit.variance_explained_, "list"),
+                "view_correlations": _by_view(fit.view_correlations_, "list"),
+                "lags": {
+                    n: own for n, own in zip(self.data.names, self.data.lags, strict=False) if own
+                },
                 "variance_split": _by_view(fit.variance_split_, "dict"),
                 "explained_by_totals": self._explained_by_totals(),
                 "depth": [

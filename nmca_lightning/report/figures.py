@@ -37,7 +37,8 @@ def _intervals(analysis: Analysis) -> list[np.ndarray] | None:
 
 def report_figures(analysis: Analysis) -> dict[str, Figure]:
     """Those that apply of ``variance``, ``correlations``, ``agreement``, ``components``,
-    ``labels``, ``loadings``, ``curves``, ``time_courses``, ``dependence`` and ``topomaps``."""
+    ``labels``, ``loadings``, ``curves``, ``responses``, ``time_courses``, ``dependence`` and
+    ``topomaps``."""
     fit, evidence, data = analysis.fit, analysis.evidence, analysis.data
     scores = evidence.correlations, evidence.intervals, evidence.linear, evidence.null
     figures = {"correlations": plots.plot_correlations(*scores, fit.n_components_)}
@@ -52,6 +53,10 @@ def report_figures(analysis: Analysis) -> dict[str, Figure]:
         figures["labels"] = plots.plot_by_label(analysis.components[rows], data.labels[rows])
     if all(isinstance(shape, int) for shape in data.shapes):
         figures["loadings"] = plots.plot_loadings(fit.loadings_, data.names, _intervals(analysis))
+    if fit.weights_ is not None:
+        named = zip(data.names, fit.response_functions(), strict=True)
+        if responses := {name: own for name, own in named if own is not None}:
+            figures["responses"] = plots.plot_responses(responses, "s" if data.rate else "rows")
     if evidence.serial or analysis.recordings is not None:
         courses = plots.plot_time_courses(analysis.components, data.row_ids, data.labels)
         figures["time_courses"] = courses

@@ -102,6 +102,8 @@ def _sharing(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _design(summary: dict[str, Any]) -> Iterator[str]:
+    for name, lags in summary["lags"].items():
+        yield f"{name} enters at {len(lags)} lags, from {lags[0]} to {lags[-1]} rows."
     if summary["depth"]:
         yield f"Depth of sequencing was removed from {_joined(summary['depth'])}."
     for name, shares in summary["explained_by_totals"].items():
@@ -157,7 +159,8 @@ def _meaning(summary: dict[str, Any]) -> Iterator[str]:
         if close := [k for k, value in enumerate(values) if abs(value) >= _FOLLOWS]:
             yield (
                 f"{name} correlates with {_named(close)} at {_series([values[k] for k in close])}: "
-                "that may be the eyes or the heart, and not the brain."
+                "that may be the eyes or the heart, and not the brain. In Python, "
+                f"data.with_views(fit.remove(data.data, {close})) gives the recording without it."
             )
 
 

@@ -201,7 +201,7 @@ class CrossValidation:
         return component_correlations(torch.cat([pooled, -pooled], dim=1))
 
 
-def _best_ridges(
+def best_ridges(
     score: Callable[[tuple[int, ...]], float], n_views: int, n_rows: int, alike: bool
 ) -> tuple[int, ...]:
     """Places in ``RIDGES``: the best for all views, then each view's moved while that pays, unless
@@ -291,9 +291,7 @@ class RidgeChoice:
             return float(held_out(tuple(RIDGES[place] for place in places)).mean())
 
         if ridges is None:
-            ridges = [
-                RIDGES[place] for place in _best_ridges(score, len(sample), len(folds), alike)
-            ]
+            ridges = [RIDGES[place] for place in best_ridges(score, len(sample), len(folds), alike)]
         self.ridges = tuple(ridges)
         self.held_out = held_out(self.ridges)
 

@@ -49,6 +49,13 @@ class PairedViews(list[View]):
         return [id(view) for view in self] == [id(view) for view in self._as_checked]
 
 
+def with_times(data: ViewSet, views: Any) -> ViewSet:
+    """``data`` with the segments and sampling rate of the ``views`` that it was gathered from."""
+    if not isinstance(views, PairedViews) or len(views.data) != len(data):
+        return data
+    return replace(data, segments=views.data.segments, rate=views.data.rate)
+
+
 def _real_array(values: Any, origin: str) -> Any:
     if hasattr(values, "toarray"):
         check_size(values.shape, origin)

@@ -226,7 +226,7 @@ def test_an_encoder_that_gives_a_constant_is_reported():
         (lambda: CCA([5, 5], 1.5), "positive whole number"),
         (lambda: CCA([5, 5], ridge=-1), "ridge must be"),
         (lambda: KCCA([5, 5], 2, n_landmarks=2), "more landmarks"),
-        (lambda: MODELS["spline"]([5, (4, 4)]), "view1 holds images"),
+        (lambda: MODELS["spline"]([5, (3, 4, 4)]), "view1 holds images"),
         (lambda: DCCA([5, 5], 3, hidden=[2]), "2 features, too few"),
         (lambda: DCCA([5, 5], encoder=["mlp"]), "1 encoders for 2 views"),
         (lambda: DCCA([5, 5], learning_rate=-1), "learning_rate must be"),
