@@ -75,6 +75,7 @@ def write_stand_ins():
     with mne.use_log_level("error"):
         raw = mne.io.RawArray(np.c_[meg * 1e-13, eeg * 1e-6].T, info)
         raw.set_montage("standard_1020").save("sample_raw.fif")
+    np.save("envelope.npy", sources[:, 0])
     # Some examples name a file of the checkout.
     Path("nmca_lightning").mkdir()
     Path("nmca_lightning/configs").symlink_to(ROOT / "nmca_lightning/configs")

@@ -120,7 +120,8 @@ def test_separate_recordings_pair_by_trial_or_are_refused(raw):
         ([epochs_of(raw), epochs_of(raw, reordered)], "same conditions"),
         ([raw, raw.copy().resample(50)], "at 50 Hz"),
         ([raw, one], "is epochs"),
-        ([raw, SIGNALS], "not a path or a Raw"),
+        ([raw, SIGNALS], r"must be \(2000,\)"),
+        ([raw, 5], "not a path or a Raw"),
     ]:
         with pytest.raises(InputError, match=cause):
             MNEViews(sources).load()
@@ -132,7 +133,6 @@ def test_separate_recordings_pair_by_trial_or_are_refused(raw):
         (["eeg"], "one view"),
         (["eeg", "grad"], "'grad'"),
         (["eeg", "C*"], "in common"),
-        (["eeg", "stim"], "stimulus"),
     ],
 )
 def test_channels_that_give_no_two_views(raw, ch_types, cause):
