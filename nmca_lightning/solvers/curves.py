@@ -87,10 +87,10 @@ def _learn(
     components = sample.heads(features, sample.fitting, linear.ridges)(features)
     tried = {"start": Candidate(components, lambda: (sample.starts, linear.directions))}
 
-    def winner(kind: str, holder: str) -> str:
+    def winner(kind: str, holder: str, errors: float = 1) -> str:
         # Gross errors can hide even an exact fit from a correlation, but not from the residuals.
         gain = sample.log_residual(tried[holder]) - sample.log_residual(tried[kind])
-        wins = gain > 1 or beats(sample.losses(tried[kind]), sample.losses(tried[holder]))
+        wins = gain > 1 or beats(sample.losses(tried[kind]), sample.losses(tried[holder]), errors)
         return kind if wins else holder
 
     best = "start"
@@ -108,7 +108,8 @@ def _learn(
         tried["sensor"] = joint_sensors(sample, curves)
         # Fine curves are fitted to make the views agree, noise and all, so they must lead by far.
         if sample.log_residual(tried["sensor"]) < sample.log_residual(tried["fine"]) + 1:
-            return winner("sensor", best), tried
+            # The sensor model does not aim at agreement, so it needs no margin in that.
+            return winner("sensor", best, errors=0), tried
     return winner("fine", best), tried
 
 

@@ -260,6 +260,8 @@ def joint_sensors(sample: Sample, curves: Curves) -> Candidate:
     # There are at most so many sources, and fewer where further factors predict no channel.
     gains = fit_factors(guesses, most).gains(guesses)
     rank = max(sample.n_components, 1 + int(((gains > 0.05) * torch.arange(len(gains))).max()))
+    # Noise can hide the last few sources from that test, and a weak shared one among them.
+    rank = most if most - rank < 5 else rank
 
     def solve(chosen: Tensor) -> Solution:
         rows = chosen.nonzero()[:: -(-int(chosen.sum()) // 5000), 0]
