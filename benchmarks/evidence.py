@@ -179,7 +179,7 @@ def mofa_members(views):
         mofa.set_data_options(scale_views=True)
         mofa.set_data_matrix([[view] for view in views])
         mofa.set_model_options(factors=2 * len(views) + 6)
-        mofa.set_train_options(seed=0, dropR2=0.005, quiet=True, convergence_mode="slow")
+        mofa.set_train_options(seed=0, dropR2=0.005, quiet=True)
         mofa.build()
         mofa.run()
     found = mofa.model.calculate_variance_explained()[0] > 0.05
