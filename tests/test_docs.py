@@ -35,7 +35,7 @@ NOT_RUN = [
     r"nmca reproduce ",  # test_reproduce.py
     r"nmca .* --trainer\.strategy ddp|torchrun |#SBATCH ",  # test_distributed.py
     r"\[project\.entry-points",  # Compared with the example package below.
-    r"minimise ",  # The objective.
+    r"minimise |y = g",  # Equations.
 ]
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

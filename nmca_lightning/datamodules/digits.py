@@ -50,7 +50,7 @@ class Digits(MultiviewDataModule):
 
     def make_split(self) -> Split:
         """The paper's 1,200, 400 and 400 random rows, which may part the few digits that repeat."""
-        return Splitter(len(_LABELS), seed=self.seed).split(self.val_fraction, self.test_fraction)
+        return Splitter(len(self.data), seed=self.seed).split(self.val_fraction, self.test_fraction)
 
     def _read(self, name: str) -> np.ndarray:
         if self.root is None:

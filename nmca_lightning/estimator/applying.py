@@ -14,6 +14,7 @@ from nmca_lightning.data.lags import with_lags, without_lags
 from nmca_lightning.data.rows import Rows, Views, in_float64
 from nmca_lightning.data.viewset import ViewSet, component_names
 from nmca_lightning.errors import InputError
+from nmca_lightning.estimator.annotated import write_back
 from nmca_lightning.estimator.columns import named_columns, split_table
 from nmca_lightning.inspection.removal import Removal
 from nmca_lightning.inspection.responses import response_functions
@@ -21,7 +22,6 @@ from nmca_lightning.inspection.variance import Parts
 from nmca_lightning.metrics import ComponentCorrelation
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.networks.record import check_shapes
-from nmca_lightning.outputs.annotated import write_back
 from nmca_lightning.prediction import ViewPredictor
 from nmca_lightning.progress import Progress
 from nmca_lightning.views.alignment import align_views
