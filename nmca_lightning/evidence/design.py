@@ -44,7 +44,7 @@ def _in_canonical_order(rows: Rows) -> Rows:
 def _linear_components(
     signals: list[np.ndarray], design: Design, most: int = _SCREENED_COMPONENTS
 ) -> tuple[int, Any]:
-    """How many components ridge CCA finds in (rows, signals) views, and its directions."""
+    """How many components ridge CCA finds in (rows, signals) views, and all that it tried."""
     names, index = default_names(len(signals)), np.arange(len(signals[0]))
     rows = Rows(ViewSet(signals, names, [None] * len(signals), index), index)
     count = min(most, rows.count // 8, *(np.linalg.matrix_rank(x) for x in signals))
@@ -59,7 +59,7 @@ def _linear_components(
         # A fold can lack a direction that only a few rows have.
         return _linear_components(signals, design, count - 1)
     found = int(np.sum(run_tests(np.hstack(held), plan).p_values < FURTHER_LEVEL))
-    return found, fit_linear(list, rows, found).directions if found else None
+    return found, fit_linear(list, rows, count).directions if found else None
 
 
 def _offsets_are_shared(means: np.ndarray, level: float) -> bool:
@@ -98,8 +98,11 @@ def _screen(rows: Rows, groups: np.ndarray, serial: bool, level: float) -> _Scre
     means = [sums_by(x, groups) / sizes[:, None] for x in signals]
     means = [x - x.mean(axis=0) for x in means]
     along = np.stack([x @ w.numpy() for x, w in zip(means, directions.weights, strict=True)])
-    is_signal = _offsets_are_shared(along, level) or (
-        many and _linear_components(means, Design(sample))[0]
+    # Classes differ along weaker directions too, which the rows within them barely confirm.
+    is_signal = (
+        _offsets_are_shared(along[..., :found], level)
+        or _offsets_are_shared(along, FURTHER_LEVEL)
+        or (many and _linear_components(means, Design(sample))[0])
     )
     return _Screen(True, not is_signal)
 

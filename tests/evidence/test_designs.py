@@ -15,8 +15,10 @@ from scipy.stats import pearsonr
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 from nmca_lightning import SharedComponents, load
-from nmca_lightning.datamodules import ArrayViews
+from nmca_lightning.data.rows import paired_rows
+from nmca_lightning.datamodules import ArrayViews, Digits
 from nmca_lightning.errors import InputError
+from nmca_lightning.evidence.design import find_design
 from nmca_lightning.models import CCA
 from nmca_lightning.models.catalog import MODELS
 from nmca_lightning.views import pair_views
@@ -315,3 +317,11 @@ def test_idle_views_do_not_dilute_the_correlation():
     views = list(planted(rng, 2000)[0])
     alone, among = auto(views), auto([*views, *rng.normal(size=(3, 2000, 5))])
     assert_allclose(among.correlations_, alone.correlations_, atol=0.02)
+
+
+def test_the_sorted_digits_keep_their_class_means():
+    views = Digits(views=["fou", "kar"]).data.views
+    for seed in range(7000, 7005):
+        rows = np.random.default_rng(seed).permutation(2000) < 1500
+        data = pair_views([view[rows] for view in views])
+        assert not find_design(paired_rows(data))[0].data.centres_groups
