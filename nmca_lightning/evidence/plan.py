@@ -9,6 +9,7 @@ from nmca_lightning.data.lags import apart_from
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import N_FOLDS, Splitter, codes
 from nmca_lightning.errors import InputError
+from nmca_lightning.networks.adjustment import ROWS_PER_CODE
 
 # Up to this many rows, the final model is fitted to all of them.
 MANY_ROWS = 20_000
@@ -124,6 +125,15 @@ def plan_folds(design: Design, cross_validate: bool = False) -> Plan:
     strata = np.repeat(np.arange(len(tested)) * design.serial, [len(held) for held in tested])
     if design.strata is not None:
         strata = strata + len(tested) * design.strata[every]
+    for values in rows.data.covariates.values():
+        levels = codes(values[rows.index]) + 1
+        if values.dtype.kind not in "biuf" or ROWS_PER_CODE * levels.max() <= n_rows:
+            # A fit cannot remove a level that it never saw, such as a site that is held out whole.
+            unseen = [
+                levels[held] * ~np.isin(levels[held], levels[train])
+                for (train, _), held in zip(folds, tested, strict=True)
+            ]
+            strata = codes(strata) * (levels.max() + 1) + np.concatenate(unseen)
     runs = None
     if design.runs is not None:
         runs = np.zeros(len(rows.data), int)

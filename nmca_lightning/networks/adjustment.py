@@ -18,7 +18,7 @@ from nmca_lightning.numerics.linalg import principal_axes
 _MOST_ROWS, _MOST_VALUES = 50_000, 2**25
 _MOST_KNOTS, _LINK_DEGREE, _MOST_OFFSET_AXES = 12, 4, 64
 # Whole numbers that repeat this often may be codes, so each value also gets a term of its own.
-_ROWS_PER_CODE = 5
+ROWS_PER_CODE = 5
 
 
 def describe_covariate(name: str, values: Tensor, is_categorical: bool) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def describe_covariate(name: str, values: Tensor, is_categorical: bool) -> dict[
     if not is_categorical and len(levels) > 2:
         count = min(_MOST_KNOTS, round(len(known) ** (1 / 3)))
         knots = levels.quantile(torch.linspace(0, 1, max(3, count), dtype=levels.dtype))
-        are_codes = (levels == levels.round()).all() and _ROWS_PER_CODE * len(levels) <= len(known)
+        are_codes = (levels == levels.round()).all() and ROWS_PER_CODE * len(levels) <= len(known)
         levels = levels if are_codes else levels[:0]
     return {"name": name, "knots": knots.tolist(), "levels": levels.tolist()}
 

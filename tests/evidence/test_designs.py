@@ -325,3 +325,13 @@ def test_the_sorted_digits_keep_their_class_means():
         rows = np.random.default_rng(seed).permutation(2000) < 1500
         data = pair_views([view[rows] for view in views])
         assert not find_design(paired_rows(data))[0].data.centres_groups
+
+
+def test_a_site_that_is_held_out_whole_makes_no_finding():
+    rng, sites, found = np.random.default_rng(0), np.arange(500) // 20, []
+    for _ in range(4):
+        views = list(planted(rng, 25, 3)[0][:, sites] + rng.normal(size=(2, 500, 6)))
+        fit = auto(views, groups=sites, covariates={"site": sites.astype(str)})
+        found.append(fit.n_components_)
+        assert abs(fit.evidence_.correlations[0]) < 0.2
+    assert np.count_nonzero(found) <= 1
