@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.common import heading, mean_correlation, row, scratch, timed
 from benchmarks.peers import DeepPeer, StepClock, peer_grids
+from benchmarks.search import search
 from nmca_lightning import models, read_views
 from nmca_lightning.cli.main import main as command_line
 from nmca_lightning.datamodules import ArrayViews, Digits, NoisyMNIST, Synthetic
@@ -319,4 +320,4 @@ def loaders(seeds: int = 3, steps: int = 400):
         row(route, np.mean(scores), np.std(scores, ddof=1))
 
 
-COMMANDS = [updates, loaders, deep, clustering, mnist, processes, kills]
+COMMANDS = [search, updates, loaders, deep, clustering, mnist, processes, kills]

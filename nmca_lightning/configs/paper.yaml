@@ -1,7 +1,6 @@
 # Lyu and Fu's Algorithm 1 on their simulation (section V-B):
 #   nmca fit --config nmca_lightning/configs/paper.yaml
-# last.ckpt holds the result. It reaches the paper's figure with --data.mixing authors; on random
-# matrices it can be far from the truth.
+# last.ckpt holds the result. With --data.mixing random it can be far from the truth.
 seed_everything: 0
 model:
   class_path: NMCA
@@ -23,6 +22,8 @@ data:
     n_samples: 1000
     n_components: 2
     batch_size: 1000
+    # Those of the authors' demo, which the paper's trials seem to have kept fixed.
+    mixing: authors
     seed: 0
 trainer:
   max_steps: 10000

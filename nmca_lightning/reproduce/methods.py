@@ -1,4 +1,4 @@
-"""The rows of the tables. No method is tuned: each has the paper's settings or its defaults."""
+"""The rows of the tables: the paper's algorithm and baselines, and our defaults."""
 
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
@@ -15,7 +15,7 @@ class Method:
     """A table's row.
 
     Attributes:
-        model, options, trainer, data: What it adds to each column's trials.
+        model, options, trainer, data, search: What it adds to each column's trials.
         score: The part of a trial's result that it shows, if the column does not say.
     """
 
@@ -24,6 +24,7 @@ class Method:
     options: dict[str, Any] = field(default_factory=dict)
     trainer: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
+    search: dict[str, list[Any]] = field(default_factory=dict)
     score: str = ""
 
     def but(self, label: str = "", **options: Any) -> "Method":
@@ -35,34 +36,50 @@ _OURS = {
     "spline": Method("SplineNMCA (default)", "spline"),
     "nmca": Method("NMCA (default)", "nmca"),
 }
-_DEEP = {name: Method(name.upper(), name) for name in ("dcca", "dccae")}
 _SOLVED = {name: Method(name.upper(), name) for name in ("kcca", "cca", "pca")}
 
-# The deep baselines get NMCA's networks: MLPs know nothing of the model, and do worse on it.
-SIMULATED = {
-    "paper": _PAPER,
-    **_OURS,
-    **{name: method.but(encoder="channelwise") for name, method in _DEEP.items()},
-    **_SOLVED,
-}
+
+def _like(paper: Method, model: str, label: str = "") -> Method:
+    """A deep baseline with the networks, the start and the steps of the paper's algorithm."""
+    lacks = {"procrustes_every", *["reconstruction_weight"] * (model == "dcca")}
+    options = {name: value for name, value in paper.options.items() if name not in lacks}
+    return replace(paper, label=label or model.upper(), model=model, options=options)
+
+
+SIMULATED = {"paper": _PAPER, **_OURS, **_SOLVED}
+DEEP = {name: _like(_PAPER, name) for name in ("dcca", "dccae")}
+_DEMO = replace(_PAPER, trainer={"max_steps": 20_000}, data={"n_samples": 2000}).but(
+    "Paper's algorithm, demo's settings", hidden=[128], procrustes_every=200, scaling=None
+)
+DEMO = {"demo": _DEMO, "dcca-demo": _like(_DEMO, "dcca", "DCCA, demo's settings")}
 ABLATIONS = {
     "no-zero-mean": _PAPER.but("Paper's algorithm without zero mean", zero_mean=False),
-    "dcca-mlp": _DEEP["dcca"].but("DCCA with MLPs"),
+    "dcca-mlp": DEEP["dcca"].but(
+        "DCCA with MLPs", encoder="mlp", input_noise=0.0, averaging_steps=1
+    ),
 }
 
-# Section V-C: plain MLPs that stop on the validation rows. The paper gives no dropout rate.
+# Section V-C: fully connected networks, whose best state the validation rows choose.
 _PAPER_MLP = replace(_PAPER, trainer={}, data={"batch_size": PAPER_DATA["batch_size"]}).but(
-    n_components=None,
-    encoder="mlp",
-    hidden=[256] * 3,
-    dropout=0.1,
-    reconstruction_weight=1e-6,
-    input_noise=0.0,
-    averaging_steps=1,
-    keep_best=True,
+    n_components=None, encoder="paper", hidden=None, reconstruction_weight=1e-6, keep_best=True
 )
-REAL = {"paper": _PAPER_MLP, **_OURS, **_DEEP, **_SOLVED, "raw": Method("Raw channels")}
-MANY_VIEWS = {"dgcca": Method("DGCCA", "dgcca")}
+_CHANNELS = {
+    "pca": Method("PCA, 90% of the energy", options={"standardise": True, "energy": 0.9}),
+    "raw": Method("Raw channels"),
+    "standardised": Method("Standardised channels", options={"standardise": True}),
+}
+_DEFAULTS = {name: Method(name.upper(), name) for name in ("dcca", "dccae", "dgcca")}
+FACES = {"paper": _PAPER_MLP, **_OURS, **_DEFAULTS, **_SOLVED, **_CHANNELS}
+DIGITS = FACES | {
+    "paper": replace(
+        _PAPER_MLP,
+        trainer={"max_steps": 3000},
+        search={
+            "n_components": [2, 5, 10, 20, 50],
+            "reconstruction_weight": [1e-3, 1e-4, 1e-5, 1e-6],
+        },
+    ),
+}
 
 ISA = {
     "two-step": Method("Theorem's two steps", score="two_step"),

@@ -60,8 +60,9 @@ class Schedule:
                     {**column.data, **method.data, **self.data},
                     seed,
                     method.model,
-                    {**method.options, **column.options},
+                    method.options | (column.options if method.model else {}),
                     trainer,
+                    method.search,
                 )
                 for seed in range(self.trained_seeds if trained else self.seeds)
                 if name in (column.only or [name]) and number in (self.columns or [number])

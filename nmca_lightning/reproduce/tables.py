@@ -51,8 +51,10 @@ def _simulated(label: str, score: str = "training", **changes: Any) -> Column:
     return Column(label, score, data, {"n_components": data["n_components"]})
 
 
-def _dist_table(title: str, columns: list[Column], **published: Sequence[float]) -> PaperTable:
-    return PaperTable(title, "synthetic", methods.SIMULATED, columns, published)
+def _dist_table(
+    title: str, columns: list[Column], more: dict[str, Method], **published: Sequence[float]
+) -> PaperTable:
+    return PaperTable(title, "synthetic", methods.SIMULATED | more, columns, published)
 
 
 def _network(*hidden: int) -> Column:
@@ -66,6 +68,7 @@ def _network(*hidden: int) -> Column:
 _SAMPLES = _dist_table(
     "Table II: dist by number of training rows",
     [_simulated(f"{n:,}", n_samples=n) for n in (500, 1000, 2000, 5000, 10_000)],
+    methods.DEEP,
     paper=(0.101, 0.035, 0.030, 0.017, 0.009),
     dcca=(0.799, 0.523, 0.316, 0.165, 0.129),
     dccae=(0.817, 0.530, 0.310, 0.183, 0.118),
@@ -77,16 +80,19 @@ _SAMPLES = _dist_table(
 _FIRST = {name: figures[1] for name, figures in _SAMPLES.published.items()}
 _WEAK = {"paper": 0.064, "dcca": 0.999, "dccae": 0.998, "kcca": 0.999, "cca": 0.998, "pca": 0.997}
 _DIGIT_VIEWS = ["fou", "kar", "zer"]
+_TWO_VIEW_ROWS = [name for name in methods.DIGITS if name != "dgcca"]
 
 TABLES = {
     "1": PaperTable(
         "Table I: dist on the paper's simulation",
         "synthetic",
-        methods.SIMULATED | methods.ABLATIONS,
+        methods.SIMULATED | methods.DEEP | methods.ABLATIONS,
         [
-            _simulated("Random matrices"),
+            _simulated("Authors' matrices"),
             _simulated("The same, test rows", "fresh"),
-            _simulated("Authors' matrices", mixing="authors"),
+            replace(
+                _simulated("Random matrices", mixing="random"), only=[*methods.SIMULATED, "dcca"]
+            ),
         ],
         {name: (mean,) for name, mean in {**_FIRST, "no-zero-mean": 0.998}.items()},
     ),
@@ -94,22 +100,25 @@ TABLES = {
     "3": _dist_table(
         "Table III: dist by shared component to interference ratio",
         [_simulated("-10 dB"), _simulated("-20 dB", scir_db=-20)],
+        methods.DEEP | methods.DEMO,
         **{name: (mean, _WEAK[name]) for name, mean in _FIRST.items()},
     ),
     "4": _dist_table(
         "Table IV: dist by each channel's hidden layers",
         [_network(n) for n in (256, 1024, 4096)] + [_network(n, n, n) for n in (16, 32, 64)],
+        {},
         paper=(_FIRST["paper"], 0.039, 0.053, 0.058, 0.048, 0.058),
     ),
     "5": _dist_table(
         "Table V: dist by number of shared components",
         [_simulated(f"K = {k}", n_components=k) for k in (1, 2, 3, 4)],
+        {},
         paper=(0.032, 0.016, 0.015, 0.015),
     ),
     "6": PaperTable(
         "Table VI: classification error (%) on the face data, as the mean of EEG's and MEG's",
         "faces",
-        methods.REAL,
+        {name: row for name, row in methods.FACES.items() if name != "dgcca"},
         [
             Column(f"{split} {name}", name.lower(), {"test_fraction": test}, {"n_components": 5})
             for split, test in (("90/5/5", 0.05), ("80/5/15", 0.15))
@@ -130,9 +139,9 @@ TABLES = {
     "7": PaperTable(
         "Table VII: spectral clustering accuracy (%) of each view of the test digits",
         "digits",
-        methods.REAL | methods.MANY_VIEWS,
+        methods.DIGITS,
         [
-            Column(f"{view} (+ {other})", view, {"views": list(pair)}, only=list(methods.REAL))
+            Column(f"{view} (+ {other})", view, {"views": list(pair)}, only=_TWO_VIEW_ROWS)
             for pair in combinations(_DIGIT_VIEWS, 2)
             for view, other in (pair, pair[::-1])
         ]
@@ -155,6 +164,7 @@ TABLES = {
             _simulated(f"α = {a}", n_components=3, sources="gaussian", distortion="cubic", alpha=a)
             for a in (0.01, 0.05, 0.1, 0.5, 1.0)
         ],
+        {},
         paper=(0.011, 0.014, 0.019, 0.158, 0.345),
     ),
     "isa": PaperTable(

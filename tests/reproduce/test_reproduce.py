@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from unittest import mock
@@ -19,6 +20,7 @@ from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.models.catalog import model_class
 from nmca_lightning.reproduce import runner, store, trials
+from nmca_lightning.reproduce.encoder import PaperNetworks
 from nmca_lightning.reproduce.plan import Schedule
 from nmca_lightning.reproduce.tables import TABLES
 
@@ -61,7 +63,7 @@ def test_table_one_has_the_mean_and_deviation_of_dist(nmca):
     table = nmca("reproduce I --seeds 3 --methods cca --columns 1 2")
     expected = []
     for seed in range(3):
-        data = Synthetic(seed=seed).data
+        data = Synthetic(seed=seed, mixing="authors").data
         shared = SharedComponents(2, "cca").fit([v[:1000] for v in data.views]).shared(data.views)
         expected.append(
             [dist(shared[r], data.sources[r]) for r in (slice(1000), slice(2000, None))]
@@ -77,7 +79,7 @@ def test_the_papers_row_is_what_its_config_trains(nmca):
     config = files("nmca_lightning") / "configs" / "paper.yaml"
     nmca("fit --config", config, "--trainer.max_steps", 100)
     model = load("lightning_logs/version_0/checkpoints/last.ckpt")
-    batch = Synthetic().rows("test").take()
+    batch = Synthetic(mixing="authors").rows("test").take()
     with torch.no_grad():
         expected = dist(model.shared(batch.views).numpy(), batch.sources.numpy())
     assert records()[0]["result"]["fresh"] == pytest.approx(expected, abs=1e-5)
@@ -129,7 +131,32 @@ def test_the_theorem_holds_for_a_class_that_it_covers(nmca):
 def test_every_cell_has_arguments_that_its_model_takes(name):
     plan = Schedule(TABLES[name], 1, 1)
     for trial in [t for row in plan.rows for cell in plan.cells(row) for t in cell if t.model]:
-        model_class(trial.model)([5, 5], **trial.options)
+        own = {"encoder": PaperNetworks()} if trial.options.get("encoder") == "paper" else {}
+        model_class(trial.model)([5, 5], **trial.options | own)
+
+
+def test_the_papers_decoder_reads_f_and_the_validation_rows_choose_k():
+    trial = Schedule(TABLES["7"], 1, 1, steps=1).cells("paper")[0][0]
+    trial, data = replace(trial, search={"n_components": [1, 20, 2]}), Digits(["fou", "kar"])
+    decoder = trials.fit_trial(trial, data).towers[0].decoder
+    assert [tuple(p.shape) for p in decoder.parameters()][::2] == [(256, 256), (76, 256)]
+    parts = []
+
+    def score(model, data, part):
+        parts.append(part)
+        return {"fou": -abs(model.n_components - 15)}
+
+    with mock.patch.object(trials, "score_digits", score):
+        assert trials.run_trial(trial)["n_components"] == 20
+    assert parts == ["val"] * 3
+
+
+def test_pca_keeps_nine_tenths_of_the_energy():
+    data = Digits(["fou", "kar"])
+    views = data.rows("train").take().views
+    for view, kept in zip(views, trials._channels(data, True, 0.9)(views), strict=True):
+        energies = np.linalg.eigvalsh(np.corrcoef(view.T))[::-1].cumsum()
+        assert kept.shape[1] == 1 + np.sum(energies < 0.9 * energies[-1])
 
 
 def test_an_interrupted_run_goes_on_and_tables_share_cells(nmca, fits):
