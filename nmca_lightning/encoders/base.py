@@ -31,14 +31,14 @@ def dense_layers(sizes: Sequence[int], dropout: float = 0.0) -> list[nn.Module]:
 
 
 def dense_decoder(n_features: int, shape: Shape, hidden: Sequence[int] = (128,)) -> nn.Module:
-    """Maps (rows, n_features) to (rows, *shape)."""
+    """Maps (rows, n_features) to ``(rows, *shape)``."""
     sizes = [n_features, *hidden]
     last = nn.Linear(sizes[-1], math.prod(shape))
     return nn.Sequential(*dense_layers(sizes), last, nn.Unflatten(1, shape))
 
 
 class Encoder(nn.Module):
-    """Maps one standardised view, (rows, *shape), to (rows, features).
+    """Maps one standardised view, ``(rows, *shape)``, to (rows, features).
 
     Make the layers in ``build`` and use them in ``forward``. The model copies the encoder for
     each view, and adds the linear map from the features to the K components.

@@ -185,7 +185,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         return response_functions(model.predictor, self.weights_)
 
     def predict_view(self, views: Any, target: int | str, covariates: Any = None) -> np.ndarray:
-        """(rows, *shape) the view ``target``, by number or name, from the others and in its own
+        """``(rows, *shape)`` the view ``target``, by number or name, from the others and in its own
         units. Its own entry in ``views`` may be None."""
         channels = self._model().record.channels
         if (predictor := self._predictor) is None:

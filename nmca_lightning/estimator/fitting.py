@@ -117,8 +117,8 @@ class SharedComponents(FittedComponents):
 
     Attributes:
         model_: The fitted LightningModule.
-        n_components_: K.
-        correlations_, p_values_: (K,) from rows that played no part in the fit they judge. They
+        n_components_: The number of components, K.
+        correlations_, p_values_: (K,) measured on rows that were held out of a refit. They
             describe the directions in falling order of correlation, so those before ISA;
             ``evidence_.unmixed`` has the correlations after it. Without ``assess`` the p-values
             are NaN, and the correlations come from rows that chose the model's settings.

@@ -8,6 +8,8 @@ from nmca_lightning.errors import InputError
 
 @dataclass(frozen=True)
 class Condition:
+    """A theorem's ``name``, whether its condition ``holds``, and a ``sentence`` that says why."""
+
     name: str
     holds: bool
     sentence: str

@@ -22,7 +22,7 @@ class Encoded(NamedTuple):
     """One view of a batch, as ``losses`` gets it.
 
     Attributes:
-        scaled: (rows, *shape) the prepared view, without noise.
+        scaled: ``(rows, *shape)`` the prepared view, without noise.
         features: (rows, features) the encoder's output, f.
         embedding: (rows, K) B f.
         code_noise: (rows, K) noise for a decoder's input, or 0.
