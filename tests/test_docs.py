@@ -1,4 +1,7 @@
-"""Runs the manual: each page's examples, in order, in a folder of stand-ins for its files."""
+"""Runs the manual: each page's examples, in order, in a folder of stand-ins for its files.
+
+The tutorials run as written, on their real data.
+"""
 
 import importlib
 import re
@@ -8,6 +11,7 @@ from functools import wraps
 from pathlib import Path
 from pkgutil import resolve_name
 from string import Template
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import mne
@@ -22,6 +26,7 @@ from nmca_lightning.views import pair_views
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
 PLUGIN = ROOT / "examples/gated_encoder"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 MAX_STEPS = 3
@@ -29,7 +34,8 @@ MAX_STEPS = 3
 # What no test here runs, by the start of a command or of a block in another language.
 NOT_RUN = [
     r"make ",
-    r"pip install ",
+    r"pip install |python3 -m venv |source ",
+    r"curl |pip download |python -m zipfile ",  # The tutorials' downloads.
     r"tensorboard ",
     r"(\w+=\S+ )*python -m benchmarks",
     r"nmca reproduce ",  # test_reproduce.py
@@ -38,7 +44,7 @@ NOT_RUN = [
     r"minimise |y = g",  # Equations.
 ]
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+each_page = pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.stem)
 
 
 def is_listed(text):
@@ -74,7 +80,7 @@ def write_stand_ins():
     info = mne.create_info(channels, 10, ["mag"] * 6 + ["eeg"] * 6)
     with mne.use_log_level("error"):
         raw = mne.io.RawArray(np.c_[meg * 1e-13, eeg * 1e-6].T, info)
-        raw.set_montage("standard_1020").save("sample_raw.fif")
+        raw.set_montage("easycap-M1").save("sample_raw.fif")
     np.save("envelope.npy", sources[:, 0])
     # Some examples name a file of the checkout.
     Path("nmca_lightning").mkdir()
@@ -119,10 +125,8 @@ def run_shell(text, variables, nmca):
             nmca(line.removeprefix("nmca "))
 
 
-@pytest.mark.usefixtures("small")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.stem)
-def test_examples_run(page, nmca):
-    names, variables = write_stand_ins(), {}
+def run_page(page, names, nmca):
+    variables = {}
     for language, text in blocks(page):
         if file := re.match(r"# (\w+\.(py|yaml))\n", text):
             Path(file[1]).write_text(text)
@@ -135,6 +139,56 @@ def test_examples_run(page, nmca):
             run_shell(text, variables, nmca)
         else:
             assert is_listed(text), f"Neither run nor listed: {text}"
+
+
+@pytest.mark.usefixtures("small")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.stem)
+def test_examples_run(page, nmca):
+    run_page(page, write_stand_ins(), nmca)
+
+
+@pytest.fixture
+def tutorial(nmca):
+    """Runs a tutorial, checks that it draws the pictures that it shows, and returns its names."""
+
+    def run(name):
+        page, names = ROOT / f"docs/tutorials/{name}.md", {}
+        run_page(page, names, nmca)
+        shown = re.findall(r"\]\(\.\./images/(.+?)\)", prose(page))
+        assert set(shown) == {path.name for path in Path().glob("*.png")}
+        return SimpleNamespace(**names)
+
+    pyplot.switch_backend("agg")
+    yield run
+    pyplot.close("all")
+
+
+def test_the_tutorial_on_tables(real_data, tutorial):
+    Path("fcon1000.csv").symlink_to(real_data / "fcon1000/fcon1000.csv")
+    found = tutorial("tables")
+    assert found.naive.correlations_.min() > 0.6
+    assert 5 <= found.fit.n_components_ <= 9
+    assert 0.3 <= found.fit.correlations_.max() <= 0.4
+    age = found.people["age"]
+    assert pd.DataFrame(found.before).corrwith(age).abs().max() > 0.4
+    assert pd.DataFrame(found.after).corrwith(age).abs().max() < 0.05
+    assert Path("brains/report.html").exists()
+
+
+def test_the_tutorial_on_eeg(real_data, tutorial):
+    Path("pyntbci").mkdir()
+    Path("pyntbci/data").symlink_to(real_data / "cvep")
+    found = tutorial("eeg")
+    assert 0.3 <= found.fit.correlations_[0] <= 0.4
+    assert found.names[np.abs(found.pattern.data).argmax()] in ("Oz", "Iz")
+    assert 0.1 <= found.response["shared_1"].abs().idxmax()[1] <= 0.2
+    assert np.array(found.accuracy)[found.lengths >= 2 * 120].min() > 0.9
+
+
+def test_the_tutorial_on_encoders(tutorial):
+    found = tutorial("encoder")
+    assert found.correlation == pytest.approx(0.9, abs=0.05)
+    assert found.linear_correlation == pytest.approx(0.8, abs=0.05)
 
 
 def test_the_encoder_is_the_example_package_and_has_at_most_15_lines():
