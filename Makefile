@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := lightning_logs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint docs
 
 install: .venv/installed
 
@@ -27,3 +27,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+.venv/docs-installed: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[docs]"
+	touch $@
+
+# A fresh build, since Sphinx does not repeat the warnings of pages that have not changed.
+docs: .venv/docs-installed
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/site
+	@echo "Open the manual in a browser: build/site/index.html"
