@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from nmca_lightning.encoders.base import Encoder, Shape
 
 _UNITS = 256
-# The paper gives no rate.
-_DROPOUT = 0.1
+# The paper gives no rate. This is PyTorch's default; at 0.1 the networks memorise the first U.
+_DROPOUT = 0.5
 
 
 class PaperNetworks(Encoder):

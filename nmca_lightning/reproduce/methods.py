@@ -39,25 +39,30 @@ _OURS = {
 _SOLVED = {name: Method(name.upper(), name) for name in ("kcca", "cca", "pca")}
 
 
-def _like(paper: Method, model: str, label: str = "") -> Method:
+def _like(paper: Method, model: str, label: str) -> Method:
     """A deep baseline with the networks, the start and the steps of the paper's algorithm."""
     lacks = {"procrustes_every", *["reconstruction_weight"] * (model == "dcca")}
     options = {name: value for name, value in paper.options.items() if name not in lacks}
-    return replace(paper, label=label or model.upper(), model=model, options=options)
+    return replace(paper, label=label, model=model, options=options)
 
 
 SIMULATED = {"paper": _PAPER, **_OURS, **_SOLVED}
-DEEP = {name: _like(_PAPER, name) for name in ("dcca", "dccae")}
+_CHANNELWISE = {
+    f"{name}-channelwise": _like(_PAPER, name, f"{name.upper()}, channel-wise")
+    for name in ("dcca", "dccae")
+}
+# The paper does not describe its baselines' networks here. These give its figures.
+DEEP = {
+    name: _like(_PAPER, name, f"{name.upper()}, fully connected").but(
+        encoder="mlp", input_noise=0.0, averaging_steps=1
+    )
+    for name in ("dcca", "dccae")
+} | _CHANNELWISE
 _DEMO = replace(_PAPER, trainer={"max_steps": 20_000}, data={"n_samples": 2000}).but(
     "Paper's algorithm, demo's settings", hidden=[128], procrustes_every=200, scaling=None
 )
-DEMO = {"demo": _DEMO, "dcca-demo": _like(_DEMO, "dcca", "DCCA, demo's settings")}
-ABLATIONS = {
-    "no-zero-mean": _PAPER.but("Paper's algorithm without zero mean", zero_mean=False),
-    "dcca-mlp": DEEP["dcca"].but(
-        "DCCA with MLPs", encoder="mlp", input_noise=0.0, averaging_steps=1
-    ),
-}
+DEMO = {"demo": _DEMO, "dcca-demo": _like(_DEMO, "dcca", "DCCA, channel-wise, demo's settings")}
+ABLATION = {"no-zero-mean": _PAPER.but("Paper's algorithm without zero mean", zero_mean=False)}
 
 # Section V-C: fully connected networks, whose best state the validation rows choose.
 _PAPER_MLP = replace(_PAPER, trainer={}, data={"batch_size": PAPER_DATA["batch_size"]}).but(
@@ -73,9 +78,10 @@ FACES = {"paper": _PAPER_MLP, **_OURS, **_DEFAULTS, **_SOLVED, **_CHANNELS}
 DIGITS = FACES | {
     "paper": replace(
         _PAPER_MLP,
-        trainer={"max_steps": 3000},
+        trainer={"max_steps": 2000},
         search={
-            "n_components": [2, 5, 10, 20, 50],
+            # The paper's last is 50, but zer has 47 channels.
+            "n_components": [2, 5, 10, 20, 47],
             "reconstruction_weight": [1e-3, 1e-4, 1e-5, 1e-6],
         },
     ),

@@ -86,12 +86,13 @@ TABLES = {
     "1": PaperTable(
         "Table I: dist on the paper's simulation",
         "synthetic",
-        methods.SIMULATED | methods.DEEP | methods.ABLATIONS,
+        methods.SIMULATED | methods.DEEP | methods.ABLATION,
         [
             _simulated("Authors' matrices"),
             _simulated("The same, test rows", "fresh"),
             replace(
-                _simulated("Random matrices", mixing="random"), only=[*methods.SIMULATED, "dcca"]
+                _simulated("Random matrices", mixing="random"),
+                only=[*methods.SIMULATED, "dcca-channelwise"],
             ),
         ],
         {name: (mean,) for name, mean in {**_FIRST, "no-zero-mean": 0.998}.items()},
