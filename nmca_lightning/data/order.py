@@ -1,5 +1,6 @@
 """What the order of the rows shows: nothing, runs with offsets of their own, or time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ _FALSE_ALARMS, _LONGEST_LAG, _FEWEST_ROWS = 1e-3, 32, 10
 _SLIGHT = 0.15
 _DRIFT_WIDTHS, _CLEARLY = (2, 4, 8, 16, 32, 64), 1.002
 _RUN_COUNTS = (2, 3, 4, 6, 8, 10, 13, 16, 20, 26, 32, 48, 64)
+Explain = Callable[[Rows], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -119,9 +121,24 @@ def _dependent(views: list[np.ndarray]) -> np.ndarray | None:
     return np.hstack(found) if sum(signals.size > 0 for signals in found) > 1 else None
 
 
-def _signals(rows: Rows, classes: np.ndarray | None) -> list[np.ndarray]:
-    own = None if classes is None else codes(classes[rows.index])
-    return [x if own is None else x - means_by(x, own) for x in rank_signals(rows)]
+def _signals(rows: Rows, classes: np.ndarray | None, explain: Explain | None) -> list[np.ndarray]:
+    """The rank signals, less what (all rows,) ``classes`` and covariates explain."""
+
+    def centred(x: np.ndarray) -> np.ndarray:
+        return x if classes is None else x - means_by(x, codes(classes[rows.index]))
+
+    def residuals(x: np.ndarray) -> np.ndarray:
+        x = centred(x)
+        return x if inputs is None else x - inputs @ np.linalg.lstsq(inputs, x)[0]
+
+    inputs, rng = None if explain is None else centred(explain(rows)), np.random.default_rng(0)
+    found = []
+    for own in map(residuals, rank_signals(rows)):
+        # Neighbours in one class have negatively correlated residuals. Noise in place of what was
+        # removed makes independent rows white again.
+        noise = rng.normal(size=own.shape) * own.std(axis=0)
+        found.append(own + (noise - residuals(noise)))
+    return found
 
 
 def _groups_drift(rows: Rows, groups: np.ndarray) -> bool:
@@ -132,8 +149,15 @@ def _groups_drift(rows: Rows, groups: np.ndarray) -> bool:
     return _dependent([means_by(x, groups)[firsts] for x in rank_signals(rows)]) is not None
 
 
-def find_order(rows: Rows, classes: np.ndarray | None = None) -> Order:
-    """Looks beyond what the rows' groups explain, or else the (all rows,) ``classes``."""
+def find_order(
+    rows: Rows, classes: np.ndarray | None = None, explain: Explain | None = None
+) -> Order:
+    """Looks beyond what the rows' groups explain, or else the (all rows,) ``classes``.
+
+    Args:
+        explain: Gives the terms of rows' covariates. Those are removed by a fit, so rows that are
+            sorted by site or age are not dependent on that account.
+    """
     if rows.data.lags and (rows.groups is None or codes(rows.groups).max() + 1 < MANY_GROUPS):
         return Order(serial=True)
     limit = max(200, min(_MAX_ROWS, _MAX_VALUES // rows.row_values))
@@ -148,12 +172,12 @@ def find_order(rows: Rows, classes: np.ndarray | None = None) -> Order:
             if _groups_drift(sample, groups):
                 return Order(serial=True)
         is_few = len(np.unique(codes(rows.data.groups[rows.index]))) < MANY_GROUPS
-        within = (_dependent(_signals(sample, rows.data.groups)) for sample in samples)
+        within = (_dependent(_signals(sample, rows.data.groups, explain)) for sample in samples)
         return Order(serial=is_few and any(signals is not None for signals in within))
     count = 0
     for sample in samples:
-        if (signals := _dependent(_signals(sample, classes))) is not None:
+        if (signals := _dependent(_signals(sample, classes, explain))) is not None:
             count = _count_runs(signals)
             if not count or rows.count > _MAX_ROWS_IN_RUNS:
                 return Order(serial=True)
-    return Order(runs=_runs(np.hstack(_signals(rows, classes)), count) if count else None)
+    return Order(runs=_runs(np.hstack(_signals(rows, classes, explain)), count) if count else None)

@@ -1,10 +1,13 @@
-"""Rows that repeat exactly, and so must stay on one side of a split."""
+"""Rows that repeat, and so must stay on one side of a split."""
 
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from scipy.sparse.csgraph import connected_components
+from sklearn.neighbors import kneighbors_graph
 
+from nmca_lightning.data.order import rank_signals
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import codes
 
@@ -13,6 +16,9 @@ _MOST_VALUES_COMPARED, _CHANCE_ROWS = 50_000_000, 2000
 _EXCESS = 10
 # A value that more of the rows hold is a class, or a resting state, and not one sample.
 _COMMON_SHARE = 0.1
+# A near copy lies within this share of the usual distance to the twentieth neighbour. In four
+# dimensions or more, under one independent row in ten has such a neighbour.
+_NEAR, _NEIGHBOURS, _FEWEST_SIGNALS, _MOST_ROWS = 0.25, 20, 4, 10_000
 
 
 def row_keys(values: np.ndarray) -> np.ndarray:
@@ -26,6 +32,28 @@ def _chance(values: np.ndarray) -> float:
     """That two of the (rows,) values are equal."""
     counts = np.bincount(codes(values))
     return float(counts @ (counts - 1.0)) / len(values) ** 2
+
+
+def _without_common(sets: np.ndarray) -> np.ndarray:
+    """(rows,) codes, in which each row of a very large set stands alone."""
+    is_common = np.bincount(sets)[sets] > _COMMON_SHARE * len(sets)
+    return codes(np.where(is_common, -1 - np.arange(len(sets)), sets))
+
+
+def near_copies(rows: Rows) -> np.ndarray | None:
+    """(rows,) codes of rows that are far closer in every view than neighbours usually are, as
+    technical replicates are. None if there are hardly any."""
+    most = min(_MOST_ROWS, _MOST_VALUES_COMPARED / rows.row_values)
+    if not 4 * _NEIGHBOURS <= rows.count <= most:
+        return None
+    if (signals := np.hstack(rank_signals(rows))).shape[1] < _FEWEST_SIGNALS:
+        return None
+    graph = kneighbors_graph(signals, _NEIGHBOURS, mode="distance")
+    reach = np.median(graph.data.reshape(rows.count, -1).max(axis=1))
+    graph.data = graph.data < _NEAR * reach
+    graph.eliminate_zeros()
+    sets = _without_common(connected_components(graph, directed=False)[1])
+    return sets if sets.max() < 0.93 * rows.count else None
 
 
 class Repeats:
@@ -50,11 +78,10 @@ class Repeats:
     def samples(self) -> np.ndarray | None:
         """Rows that are equal in the view that repeats most, as a genotype is at each visit."""
         found = [] if self.copies is None else [self.copies]
-        for number, keys in enumerate(self._keys):
-            own = codes(keys)
-            is_common = np.bincount(own)[own] > _COMMON_SHARE * len(own)
-            own = codes(np.where(is_common, -1 - np.arange(len(own)), own))
+        sample = self._rows.sample(_CHANCE_ROWS).take().views if len(self._keys) else []
+        for view, keys in zip(sample, self._keys, strict=True):
+            own = _without_common(codes(keys))
             if chance := _chance(own):
-                channels = self._rows.sample(_CHANCE_ROWS).take().views[number].flatten(1).numpy()
+                channels = view.flatten(1).numpy()
                 found += [own] * bool(chance > _EXCESS * np.prod(list(map(_chance, channels.T))))
         return min(found, key=np.max, default=None)

@@ -141,18 +141,18 @@ class Rows:
         return digest.hexdigest()
 
 
-def paired_rows(data: ViewSet) -> Rows:
+def paired_rows(data: ViewSet, quiet: bool = False) -> Rows:
     """The rows that can be fitted: they have two views or more, every covariate and every lag."""
     index = np.arange(len(data)) if data.paired is None else data.paired
     if not len(index):
         raise InputError(f"No row has two views, out of {', '.join(data.names)}")
-    if len(index) < len(data):
+    if len(index) < len(data) and not quiet:
         notify(f"{len(data) - len(index)} rows have one view; they serve only for prediction")
     # What cannot be removed from a row would be found in it as shared.
     for name, values in data.covariates.items():
         if (lacks := np.isnan(value_codes(values[index]))).all():
             raise InputError(f"The covariate {name!r} is missing in every row that has the others")
-        if lacks.any():
+        if lacks.any() and not quiet:
             notify(f"{lacks.sum()} rows lack {name!r}; they serve only for prediction")
         index = index[~lacks]
     return Rows(data, whole_rows(data, index))

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.stats import f as snedecor
 from scipy.stats import rankdata
 
-from nmca_lightning.data.order import MANY_GROUPS, Order, find_order, rank_signals
-from nmca_lightning.data.repeats import Repeats, row_keys
+from nmca_lightning.data.order import MANY_GROUPS, Explain, find_order, rank_signals
+from nmca_lightning.data.repeats import Repeats, near_copies, row_keys
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import codes, means_by, sums_by
 from nmca_lightning.data.viewset import ViewSet, default_names
@@ -17,6 +18,7 @@ from nmca_lightning.errors import CollapseError
 from nmca_lightning.evidence.plan import MANY_ROWS, Design, plan_folds
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL
 from nmca_lightning.evidence.significance import run_tests
+from nmca_lightning.networks.adjustment import covariate_terms, describe_covariates
 from nmca_lightning.notices import notify
 from nmca_lightning.solvers.linear import fit_linear
 
@@ -107,6 +109,13 @@ def _screen(rows: Rows, groups: np.ndarray, serial: bool, level: float) -> _Scre
     return _Screen(True, not is_signal)
 
 
+def _explainer(rows: Rows) -> Explain | None:
+    if not (covariates := describe_covariates(rows)):
+        return None
+    context = torch.as_tensor(rows.data.context)
+    return lambda some: covariate_terms(covariates, context[some.index]).numpy()
+
+
 def find_design(rows: Rows, splitter: Any = None) -> tuple[Rows, Design]:
     """The rows for the final fit, and the design under which its components are tested.
 
@@ -119,14 +128,16 @@ def find_design(rows: Rows, splitter: Any = None) -> tuple[Rows, Design]:
     if (copies := repeats.copies) is not None:
         tested = Rows(data, rows.index[np.unique(copies, return_index=True)[1]])
     has_classes = data.labels is not None and codes(data.labels).max() < _MOST_CLASSES
-    order: Order = find_order(tested, data.labels if has_classes else None)
+    order = find_order(tested, data.labels if has_classes else None, _explainer(rows))
     if not order.serial and order.runs is None:
         tested = _in_canonical_order(tested)
     groups = order.runs if tested.groups is None else codes(tested.groups)
     if groups is None or not groups.any():
-        if order.serial or repeats.samples is None:
-            return rows, Design(tested, order.serial)
-        data = _grouped(data, rows, repeats.samples)
+        if order.serial:
+            return rows, Design(tested, serial=True)
+        if (sets := near_copies(rows) if repeats.samples is None else repeats.samples) is None:
+            return rows, Design(tested)
+        data = _grouped(data, rows, sets)
         samples = codes(np.asarray(data.groups)[tested.index])
         design = Design(tested, whole=samples, units=samples, noun="set of repeated rows")
         rows = Rows(data, rows.index) if samples.max() < 0.9 * rows.count else rows

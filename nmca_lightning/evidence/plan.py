@@ -9,10 +9,11 @@ from nmca_lightning.data.lags import apart_from
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import N_FOLDS, Splitter, codes
 from nmca_lightning.errors import InputError
-from nmca_lightning.networks.adjustment import ROWS_PER_CODE
+from nmca_lightning.networks.adjustment import describe_covariates
 
 # Up to this many rows, the final model is fitted to all of them.
 MANY_ROWS = 20_000
+_MOST_VALUES, _FEW_UNITS = 2**27, 20
 _HELD_SHARE, _LARGE_HELD_SHARE, _MOST_HELD = 0.3, 0.15, 10_000
 
 
@@ -61,10 +62,11 @@ class Plan:
 
     def bounded(self) -> "Plan":
         """With no more training rows than an extra fit should take."""
-        if all(train.count <= MANY_ROWS for train, _ in self.folds):
+        most = min(MANY_ROWS, max(MANY_ROWS // 4, _MOST_VALUES // self.folds[0][0].row_values))
+        if all(train.count <= most for train, _ in self.folds):
             return self
-        folds = [(train.sample(MANY_ROWS), held) for train, held in self.folds]
-        scheme = f"{self.scheme[:-1]}; they tested a fit to {MANY_ROWS:,} of the others."
+        folds = [(train.sample(most), held) for train, held in self.folds]
+        scheme = f"{self.scheme[:-1]}; they tested a fit to {most:,} of the others."
         return replace(self, folds=folds, scheme=scheme)
 
 
@@ -116,7 +118,9 @@ def plan_folds(design: Design, cross_validate: bool = False) -> Plan:
             numbers = splitter.folds(min(N_FOLDS, splitter.n_units))
             parts = [np.flatnonzero(numbers == fold) for fold in np.unique(numbers)]
         else:
-            large = min(_LARGE_HELD_SHARE, _MOST_HELD / n_rows)
+            # A test's degrees of freedom are its units, however many rows each has.
+            needed = 0 if design.units is None else _FEW_UNITS / splitter.n_units
+            large = max(min(_LARGE_HELD_SHARE, _MOST_HELD / n_rows), min(_HELD_SHARE, needed))
             parts = [splitter.hold_out(_HELD_SHARE if n_rows <= MANY_ROWS else large)]
         folds = [(splitter.training_rows(held), held) for held in parts]
     # One group can be far more rows than a test needs.
@@ -125,9 +129,9 @@ def plan_folds(design: Design, cross_validate: bool = False) -> Plan:
     strata = np.repeat(np.arange(len(tested)) * design.serial, [len(held) for held in tested])
     if design.strata is not None:
         strata = strata + len(tested) * design.strata[every]
-    for values in rows.data.covariates.values():
-        levels = codes(values[rows.index]) + 1
-        if values.dtype.kind not in "biuf" or ROWS_PER_CODE * levels.max() <= n_rows:
+    for covariate in describe_covariates(rows):
+        if covariate["levels"]:
+            levels = codes(rows.data.covariates[covariate["name"]][rows.index]) + 1
             # A fit cannot remove a level that it never saw, such as a site that is held out whole.
             unseen = [
                 levels[held] * ~np.isin(levels[held], levels[train])

@@ -1,6 +1,8 @@
 """Removing what covariates, depth of sequencing and the offsets of groups explain of a view."""
 
+import math
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any, cast
 
 import torch
@@ -18,7 +20,8 @@ from nmca_lightning.numerics.linalg import principal_axes
 _MOST_ROWS, _MOST_VALUES = 50_000, 2**25
 _MOST_KNOTS, _LINK_DEGREE, _MOST_OFFSET_AXES = 12, 4, 64
 # Whole numbers that repeat this often may be codes, so each value also gets a term of its own.
-ROWS_PER_CODE = 5
+_ROWS_PER_CODE = 5
+_ROWS_PER_PRODUCT = 50
 
 
 def describe_covariate(name: str, values: Tensor, is_categorical: bool) -> dict[str, Any]:
@@ -33,34 +36,46 @@ def describe_covariate(name: str, values: Tensor, is_categorical: bool) -> dict[
     if not is_categorical and len(levels) > 2:
         count = min(_MOST_KNOTS, round(len(known) ** (1 / 3)))
         knots = levels.quantile(torch.linspace(0, 1, max(3, count), dtype=levels.dtype))
-        are_codes = (levels == levels.round()).all() and ROWS_PER_CODE * len(levels) <= len(known)
+        are_codes = (levels == levels.round()).all() and _ROWS_PER_CODE * len(levels) <= len(known)
         levels = levels if are_codes else levels[:0]
     return {"name": name, "knots": knots.tolist(), "levels": levels.tolist()}
 
 
 def describe_covariates(rows: Rows) -> list[dict[str, Any]]:
-    data = rows.data
-    return [
+    """``Record.covariates``. Numbers and pairs of levels interact, if the rows can bear that."""
+    found = [
         describe_covariate(
             name, torch.from_numpy(value_codes(values[rows.index])), values.dtype.kind not in "biuf"
         )
-        for name, values in sorted(data.covariates.items())
+        for name, values in sorted(rows.data.covariates.items())
     ]
+    simple = [own for own in found if own["knots"] or len(own["levels"]) == 2]
+    if _ROWS_PER_PRODUCT * math.comb(len(simple), 2) <= rows.count:
+        for own in simple:
+            ends = own["knots"] or own["levels"]
+            own["span"] = [ends[0], ends[-1]]
+    return found
 
 
 def covariate_terms(covariates: Sequence[dict[str, Any]], codes: Tensor) -> Tensor:
-    """(rows, terms) a constant, a natural cubic spline of each number and an indicator of each
-    level. A missing number counts as the middle of its range."""
-    terms = [torch.ones_like(codes[:, :1])]
+    """(rows, terms) a constant, a natural cubic spline of each number, an indicator of each level,
+    and the products of pairs that have a span. A missing number counts as the middle of its range.
+    """
+    terms, factors = [torch.ones_like(codes[:, :1])], []
     for covariate, values in zip(covariates, codes.split(1, dim=1), strict=False):
         knots, levels = (values.new_tensor(covariate[key]) for key in ("knots", "levels"))
         terms.append(values == levels)
+        if span := covariate.get("span"):
+            factors.append(
+                (2 * (values - span[0]) / (span[1] - span[0]) - 1).nan_to_num(0).clamp(-1, 1)
+            )
         if len(knots):
             x, knots = ((own - knots[0]) / (knots[-1] - knots[0]) for own in (values, knots))
             x = x.nan_to_num(0.5)
             cubes = ((x - knots[:-1]).relu() ** 3 - (x - 1).relu() ** 3) / (1 - knots[:-1])
             # Large terms escape the ridge, which is there for the levels.
             terms.append(100 * torch.cat([x, cubes[:, :-1] - cubes[:, -1:]], dim=1))
+    terms += [10 * first * second for first, second in combinations(factors, 2)]
     return torch.cat(terms, dim=1).double()
 
 

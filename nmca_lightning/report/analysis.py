@@ -11,8 +11,7 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from nmca_lightning import __version__
-from nmca_lightning.data.lags import whole_rows
-from nmca_lightning.data.rows import Rows
+from nmca_lightning.data.rows import paired_rows
 from nmca_lightning.datamodules import MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.estimator import SharedComponents
@@ -62,7 +61,7 @@ class Analysis:
 
     Attributes:
         components: (rows, K) the shared estimate of every row that has a view.
-        rows: The rows that have two views or more, and all their lags.
+        rows: The rows that have two views or more, every covariate and every lag.
     """
 
     def __init__(
@@ -82,9 +81,7 @@ class Analysis:
         self.recordings = data.recordings if isinstance(data, MNEViews) else None
         data = data.data if isinstance(data, MultiviewDataModule) else data
         self.data = fit.paired(data, groups, covariates)
-        paired = self.data.paired
-        index = np.arange(len(self.data)) if paired is None else paired
-        self.rows = Rows(self.data, whole_rows(self.data, index))
+        self.rows = paired_rows(self.data, quiet=True)
         self.components = fit.shared(self.data)
 
     def _strongest(self, k: int) -> dict[str, list[str]]:

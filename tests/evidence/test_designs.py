@@ -19,6 +19,7 @@ from nmca_lightning.data.rows import paired_rows
 from nmca_lightning.datamodules import ArrayViews, Digits
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence.design import find_design
+from nmca_lightning.evidence.plan import plan_folds
 from nmca_lightning.models import CCA
 from nmca_lightning.models.catalog import MODELS
 from nmca_lightning.views import pair_views
@@ -335,3 +336,46 @@ def test_a_site_that_is_held_out_whole_makes_no_finding():
         found.append(fit.n_components_)
         assert abs(fit.evidence_.correlations[0]) < 0.2
     assert np.count_nonzero(found) <= 1
+
+
+def _design(views, **given):
+    return find_design(paired_rows(SharedComponents().paired(views, **given)))[1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_sorted_by_a_covariate_are_independent(seed):
+    rng = np.random.default_rng(seed)
+    site, age = np.arange(900) // 30, np.tile(np.linspace(20, 80, 30), 30)
+    effects = np.c_[np.eye(30)[site], age / 20]
+    views = list(effects @ rng.normal(size=(2, 31, 20)) + rng.normal(size=(2, 900, 20)))
+    design = _design(views, covariates=pd.DataFrame({"site": site.astype(str), "age": age}))
+    assert (design.serial, design.runs, design.whole) == (False, None, None)
+    blind = _design(views)
+    assert blind.serial or blind.whole is not None or blind.runs is not None
+
+
+@pytest.mark.parametrize("width", [3, 20])
+def test_shuffled_near_copies_stay_together_and_other_rows_alone(width):
+    rng = np.random.default_rng(width)
+    subjects = rng.permutation(np.arange(400) % 100)
+    views = rng.normal(size=(2, 100, width))[:, subjects] + 0.03 * rng.normal(size=(2, 400, width))
+    design = _design(list(views))
+    sets = pd.Series(design.whole)
+    assert (sets.groupby(subjects[design.rows.index]).nunique() == 1).all()
+    assert sets.nunique() > 90
+    assert _design(list(rng.normal(size=(2, 400, width)))).whole is None
+
+
+def test_a_slope_that_differs_by_sex_is_removed():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.normal(size=400), "sex": rng.choice(["f", "m"], 400)})
+    product = np.where(table["sex"] == "f", table["age"], -table["age"])
+    views = [np.outer(product, rng.normal(size=6)) + rng.normal(size=(400, 6)) for _ in range(2)]
+    fit = SharedComponents(1, "cca").fit(views, covariates=table)
+    assert abs(np.corrcoef(fit.shared(views, table)[:, 0], product)[0, 1]) < 0.05
+
+
+def test_many_rows_in_few_groups_hold_out_enough_groups():
+    groups = (np.arange(24_000) // 1200).astype(str)
+    views = list(np.random.default_rng(0).normal(size=(2, 24_000, 2)))
+    assert plan_folds(_design(views, groups=groups)).units.max() + 1 == 6
