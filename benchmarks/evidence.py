@@ -119,7 +119,7 @@ PLANTED = [
 
 
 def auto(views, model="spline", **given):
-    return SharedComponents("auto", model, predictor=False).fit(views, **given)
+    return SharedComponents("auto", model, progress=False, predictor=False).fit(views, **given)
 
 
 def cases_of(kinds, only, cases, seed, strength):

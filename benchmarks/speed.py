@@ -13,6 +13,7 @@ from cca_zoo.gam import GAMCCA
 from benchmarks.common import dist, heading, isolated, peak_mebibytes, row, scratch, timed
 from benchmarks.features import features
 from benchmarks.peers import DeepPeer, GroupedConvolutions, RowsAsLength, StepClock
+from benchmarks.sizes import growth, sizes
 from nmca_lightning import SharedComponents
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.models import DCCA, NMCA
@@ -121,4 +122,4 @@ def gpu(accelerator: str = "cuda", count: int = 90, sizes: tuple[str, ...] = tup
         row("cca-zoo", "", clock.milliseconds, "")
 
 
-COMMANDS = [steps, analyze, gpu, features]
+COMMANDS = [sizes, growth, steps, analyze, gpu, features]

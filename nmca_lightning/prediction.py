@@ -12,9 +12,11 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.inspection.loadings import bounded, flat_arrays, linearized_arrays
 from nmca_lightning.networks.adjustment import covariate_terms
 from nmca_lightning.notices import some
-from nmca_lightning.numerics.columns import Scale, known_mean
+from nmca_lightning.numerics.columns import Scale, known_mean, zero_gaps
 
 _MAX_AXES = 64
+# Features of many views together are cut to this many, and so many rows choose a penalty.
+_MAX_INPUTS, _SCORED_ROWS = 2 * _MAX_AXES, 2500
 # In units of the features' mean variance; the last predicts the mean.
 _PENALTIES = np.r_[np.logspace(-6, 2, 9), 1e9]
 _MAX_KNOTS, _ROWS_PER_KNOT = 7, 50
@@ -31,13 +33,19 @@ class _Axes:
             self.axes = randomized_svd(self(values), _MAX_AXES, n_iter=2, random_state=0)[2].T
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        scaled = np.nan_to_num(self.scale(values))
+        scaled = zero_gaps(self.scale(values))
         return scaled if self.axes is None else scaled @ self.axes
+
+
+def _joint_axes(views: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Each view's block of the principal axes of (rows, features) views side by side."""
+    axes = randomized_svd(np.hstack(views), _MAX_INPUTS, n_iter=2, random_state=0)[2].T
+    return np.split(axes, np.cumsum([view.shape[1] for view in views])[:-1])
 
 
 def _with_constant(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Features with a constant, targets without gaps, and the ridge penalties that suit them."""
-    known, x, y = ~np.isnan(y), np.c_[x, np.ones(len(x))], np.nan_to_num(y)
+    known, x, y = ~np.isnan(y), np.c_[x, np.ones(len(x))], zero_gaps(y)
     penalties = _PENALTIES * np.square(x).sum(axis=0).mean()
     if not known.all():
         # Refilling gaps from the fit converges on each channel's fit to its own rows.
@@ -65,15 +73,16 @@ class _Ridge:
             (x[p] @ axes, variances[:, None], axes.T @ (cross - x[p].T @ y[p]))
             for p, (variances, axes) in zip(parts, solved, strict=True)
         ]
-        held_out, chosen = np.zeros_like(y), np.zeros(y.shape[1])
-        trial, least = np.zeros_like(y), np.full(y.shape[1], np.inf)
-        for penalty in penalties:
-            for part, (turned, variances, products) in zip(parts, paths, strict=True):
-                trial[part] = turned @ (products / (variances + penalty))
-            errors = np.sum((trial - y) ** 2, axis=0, where=known)
-            better = errors < least
-            np.copyto(held_out, trial, where=better)
-            chosen[better], least[better] = penalty, errors[better]
+        errors, held_out = np.zeros((len(penalties), y.shape[1])), np.zeros_like(y)
+        scored = slice(None, None, -(-len(y) // _SCORED_ROWS))
+        for part, (turned, variances, products) in zip(parts, paths, strict=True):
+            turned, wanted, counted = turned[scored], y[part][scored], known[part][scored]
+            for total, penalty in zip(errors, penalties, strict=True):
+                gaps = ((turned / (variances.T + penalty)) @ products - wanted) * counted
+                total += np.einsum("rc,rc->c", gaps, gaps)
+        chosen = penalties[errors.argmin(axis=0)]
+        for part, (turned, variances, products) in zip(parts, paths, strict=True):
+            held_out[part] = turned @ (products / (variances + chosen))
         variances, axes = np.linalg.eigh(gram)
         self.weights = axes @ (axes.T @ cross / (variances[:, None] + chosen))
         return held_out
@@ -94,7 +103,7 @@ class _Link:
         basis = self._basis(t)
         counted = basis * ~np.isnan(y.T)[:, None]
         gram = counted @ basis.mT + 1e-3 * np.eye(n_knots + 2)
-        self.weights = np.linalg.solve(gram, counted @ np.nan_to_num(y.T)[..., None])
+        self.weights = np.linalg.solve(gram, counted @ zero_gaps(y.T)[..., None])
 
     def _basis(self, t: np.ndarray) -> np.ndarray:
         """(channels, terms, rows)."""
@@ -137,6 +146,9 @@ class ViewPredictor:
         rows: Its training rows; a bounded sample is used.
     """
 
+    # For each route and view, the map from its features to those of all views together.
+    _joint: list[list[np.ndarray]] | None = None
+
     @torch.no_grad()
     def __init__(self, model: Any, rows: Rows) -> None:
         model = getattr(model, "predictor", model)
@@ -152,6 +164,8 @@ class ViewPredictor:
             [np.linalg.lstsq(own[has], part[has])[0] for part in parts]
             for own, has, parts in zip(components, present, features, strict=True)
         ]
+        if sum(sorted(len(own[0].T) for own in features)[1:]) > 2 * _MAX_INPUTS:
+            self._joint = [_joint_axes(route) for route in zip(*features, strict=True)]
         self._regressions: dict[int, _Regression] = {}
         for target, axes in enumerate(self._axes):
             inputs, usable = self._inputs(features, components, target, views)
@@ -184,7 +198,7 @@ class ViewPredictor:
             bent = straight_axes(straight)
             # Otherwise the channels span the components, whose fit would flatter the folds.
             if straight_axes.loses or not self.model.linearizes:
-                bent = np.c_[bent, np.nan_to_num(own)]
+                bent = np.c_[bent, zero_gaps(own)]
             features.append([raw_axes(raw), bent])
         return features, components
 
@@ -196,16 +210,19 @@ class ViewPredictor:
         A view that a row lacks takes the features that the row's components imply.
         """
         others = [index for index in range(len(features)) if index != target]
-        absent, shared = np.isnan(components[..., :1]), known_mean(components[others])
-        inputs = [
-            np.hstack(
-                [
-                    np.where(absent[v], shared @ self._stand_ins[v][route], features[v][route])
-                    for v in others
-                ]
-            )
-            for route in range(2)
-        ]
+        absent = np.isnan(components[..., :1])
+        shared = known_mean(components[others]) if absent[others].any() else None
+        inputs = []
+        for route in range(2):
+            parts = [
+                np.where(absent[v], shared @ self._stand_ins[v][route], features[v][route])
+                if absent[v].any()
+                else features[v][route]
+                for v in others
+            ]
+            inputs.append(np.hstack(parts))
+            if self._joint is not None:
+                inputs[-1] = inputs[-1] @ np.vstack([self._joint[route][v] for v in others])
         terms = self._covariates(self._terms(views))
         return [np.c_[x, terms] for x in inputs], ~absent[others].all(axis=0)[:, 0]
 

@@ -1,4 +1,4 @@
-"""Views that stay on disk, and the limit on those that do not."""
+"""Views that stay on disk or sparse, and the limit on those that do not."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,8 +9,8 @@ import numpy as np
 
 from nmca_lightning.errors import InputError
 
-MAX_VALUES = 2**30
-_BLOCK_BYTES = 2**23
+MAX_VALUES, MAX_SPARSE_CELLS, MAX_SPARSE_SIDE = 2**30, 2**35, 2**24
+_BLOCK_BYTES, _DENSE_VALUES = 2**23, 2**25
 
 
 def check_size(shape: Sequence[int], origin: str) -> None:
@@ -19,6 +19,15 @@ def check_size(shape: Sequence[int], origin: str) -> None:
         raise InputError(
             f"{origin} is too large to load: the limit is {MAX_VALUES:,} values. "
             "Save it as .npy or HDF5, which stream from disk"
+        )
+
+
+def check_sparse_size(shape: Sequence[int], origin: str) -> None:
+    """Refuse a sparse matrix whose cells, zeros included, would take hours to go through."""
+    if math.prod(map(int, shape)) > MAX_SPARSE_CELLS or max(shape) > MAX_SPARSE_SIDE:
+        raise InputError(
+            f"{origin} is too large: a sparse view may have {MAX_SPARSE_CELLS:,} cells, zeros "
+            f"included, and {MAX_SPARSE_SIDE:,} rows or channels"
         )
 
 
@@ -40,6 +49,56 @@ class Stream(ABC):
         for start, block in blocks(self):
             whole[start : start + len(block)] = block
         return whole
+
+
+class Sparse(Stream):
+    """A SciPy sparse matrix, of which only the rows that are read become dense."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix, self.shape = matrix.tocsr(), matrix.shape
+        # Single precision holds any likely count.
+        is_count = matrix.dtype.kind in "biu" and self.matrix.data.max(initial=0) <= 2**24
+        self.dtype = np.dtype(np.float32) if is_count else np.result_type(matrix.dtype, np.float32)
+
+    @property
+    def T(self) -> "Sparse":
+        return Sparse(self.matrix.T)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.matrix[rows].astype(self.dtype, copy=False).toarray()
+
+
+def from_sparse(matrix: Any, origin: str) -> np.ndarray | Stream:
+    """A small sparse matrix as an array, and a large one as a stream."""
+    check_sparse_size(matrix.shape, origin)
+    if math.prod(matrix.shape) > _DENSE_VALUES and matrix.ndim == 2 and matrix.dtype.kind != "c":
+        # Settings are chosen on this many rows, which are made dense together.
+        if min(matrix.shape[0], 2000) * matrix.shape[1] > MAX_VALUES:
+            raise InputError(f"{origin} is too large, with {matrix.shape[1]:,} channels")
+        return Sparse(matrix)
+    check_size(matrix.shape, origin)
+    return matrix.toarray()
+
+
+def select_channels(values: np.ndarray | Stream, places: np.ndarray) -> np.ndarray | Stream:
+    """The channels at these ``places``, with NaN for a place of -1."""
+    if isinstance(values, Stream):
+        return _Selected(values, places)
+    values = values[:, places]
+    if (places < 0).any():
+        values = values.astype(np.result_type(values, np.float32))
+        values[:, places < 0] = np.nan
+    return values
+
+
+class _Selected(Stream):
+    def __init__(self, source: Stream, places: np.ndarray) -> None:
+        self.source, self.places = source, places
+        self.shape = (len(source), len(places), *source.shape[2:])
+        self.dtype = np.result_type(source.dtype, np.float32)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(select_channels(self.source[rows], self.places), self.dtype)
 
 
 def block_rows(values: np.ndarray | Stream) -> int:

@@ -13,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 
 from nmca_lightning.data.lags import Lags, with_lags
+from nmca_lightning.data.memory import remembering
 from nmca_lightning.data.rows import Rows, in_float64, paired_rows
 from nmca_lightning.data.splits import codes
 from nmca_lightning.data.viewset import ViewSet, component_names
@@ -215,7 +216,7 @@ class SharedComponents(FittedComponents):
         if self.columns is None:
             # A list of views' components must escape scikit-learn's global choice of output.
             self.set_output(transform="default")
-        with Progress("Fitting", self.progress):
+        with Progress("Fitting", self.progress), remembering():
             self._fit(self._fitter(), self.paired(views, groups, covariates, is_fit=True))
         return self
 

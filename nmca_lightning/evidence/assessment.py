@@ -6,10 +6,9 @@ import numpy as np
 
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
-from nmca_lightning.evidence.candidates import Candidates, components_of, consensus
+from nmca_lightning.evidence.candidates import Candidates, components_of, consensus, straight_lines
 from nmca_lightning.evidence.diagnostics import mark_components
-from nmca_lightning.evidence.fitter import Fitter
-from nmca_lightning.evidence.plan import MANY_ROWS, Plan
+from nmca_lightning.evidence.plan import Plan
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL, Evidence
 from nmca_lightning.evidence.selection import Selection
 from nmca_lightning.evidence.significance import run_tests
@@ -30,11 +29,11 @@ def _is_ridge_cca(model: MultiviewModel) -> bool:
 
 def _linear_correlations(plan: Plan, count: int) -> np.ndarray:
     """(count,) those of ridge CCA under the same plan; NaN for directions that it lacks."""
-    found, train = np.full(count, np.nan), plan.folds[0][0].sample(MANY_ROWS)
-    if train.row_values <= _WIDEST_BASELINE:
+    found, plan = np.full(count, np.nan), plan.bounded()
+    if (train := plan.folds[0][0]).row_values <= _WIDEST_BASELINE:
         try:
-            models = [Fitter(CCA)(train, 1)] * len(plan.folds)
-            linear = Candidates.of(models, plan.bounded(), count).tests().correlations[:count]
+            models = [straight_lines(train)] * len(plan.folds)
+            linear = Candidates.of(models, plan, count).tests().correlations[:count]
             found[: len(linear)] = linear
         except InputError:
             pass

@@ -21,6 +21,13 @@ def has_cca_heads(kind: type[MultiviewModel]) -> bool:
     return issubclass(kind, CCA | SplineNMCA)
 
 
+def straight_lines(rows: Rows) -> CCA:
+    """Ridge CCA with all but its heads, which ``Candidates.of`` fits."""
+    model = CCA(rows.data.shapes, 1)
+    model.prepare(rows)
+    return model
+
+
 @torch.no_grad()
 def components_of(predictor: Predictor, rows: Rows) -> np.ndarray:
     """(views, rows, n) before any unmixing, NaN where a row lacks a view."""

@@ -59,10 +59,11 @@ def _thickness(last: np.ndarray, earlier: np.ndarray) -> float:
         return 1.0
     design, powers = terms.transform(values), terms.powers_
     lowered = (powers - np.eye(values.shape[1], dtype=int)[-1]).clip(0)
-    slopes = powers[:, -1] * (values[:, None] ** lowered).prod(axis=2)
-    _, sizes, axes = np.linalg.svd(design, full_matrices=False)
-    steepest = np.linalg.norm(slopes @ axes.T / sizes.clip(1e-9 * sizes[0]), 2)
-    return max(1e-9, float(steepest)) ** -2
+    # A term's derivative is a multiple of another term.
+    slopes = powers[:, -1] * design[:, (lowered[:, None] == powers).all(axis=2).argmax(axis=1)]
+    _, sizes, axes = np.linalg.svd(np.linalg.qr(design, "r"), full_matrices=False)
+    white = slopes @ axes.T / sizes.clip(1e-9 * sizes[0])
+    return 1 / max(1e-18, float(np.linalg.eigvalsh(white.T @ white)[-1]))
 
 
 def _largest_cluster(points: np.ndarray) -> np.ndarray:

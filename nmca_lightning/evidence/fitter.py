@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.callbacks import Checkpoint, DeviceStatsMonitor, LearningRateMonitor
@@ -11,7 +11,7 @@ from nmca_lightning.data.rows import Rows
 from nmca_lightning.data.splits import Split
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
-from nmca_lightning.models.base import MultiviewModel
+from nmca_lightning.models import MultiviewModel, SplineNMCA
 from nmca_lightning.training.trainers import callbacks_in, fit_quietly
 
 _VALIDATION_FRACTION = 0.15
@@ -40,12 +40,14 @@ class Fitter:
     model_options: dict[str, Any] = field(default_factory=dict)
     trainer_options: dict[str, Any] = field(default_factory=dict)
 
-    def __call__(self, rows: Rows, n_components: int | None) -> MultiviewModel:
+    def __call__(self, rows: Rows, n_components: int | None, curves_of: Any = None) -> Any:
         """A new model, fitted to ``rows``. It leaves torch's random state as it was."""
         data = _ChosenRows(rows, 0.0 if self.kind.is_solved else _VALIDATION_FRACTION, self.seed)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
             model = self.kind(data.view_shapes, n_components, **self.model_options)
+            if curves_of is not None:
+                cast(SplineNMCA, model).keep_curves_of(curves_of)
             fit_quietly(model, data, **self.trainer_options)
         return model
 

@@ -9,19 +9,23 @@ import numpy as np
 
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
-from nmca_lightning.evidence.candidates import Candidates, has_cca_heads
+from nmca_lightning.evidence.candidates import Candidates, has_cca_heads, straight_lines
 from nmca_lightning.evidence.fitter import Fitter
 from nmca_lightning.evidence.plan import MANY_ROWS, Design, Plan, plan_folds
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL
-from nmca_lightning.models import CCA, MultiviewModel, SplineNMCA
+from nmca_lightning.models import MultiviewModel, SplineNMCA
 from nmca_lightning.notices import notify
 from nmca_lightning.progress import Progress
+from nmca_lightning.solvers.search import curve_rows
 
 # Cross-validation is for fits within these sizes: the views' ranks, rows times that, and values.
 _CHEAP_RANK, _CHEAP_SOLVE, _CHEAP_DATA = 400, 200_000, 1_000_000
 # What the final model may do without. Only a few huge groups make a plan hold out more.
 _SPARE_SHARE, _SPARE_ROWS = 0.25, 15_000
 _LOOK_AHEAD = 4
+# Curves are not learned again once they have seen so many rows, and nearly all that any fit would
+# give them. Those with few parameters need only most, if a fit is costly.
+_ENOUGH_ROWS, _NEARLY_ALL, _MOST = 1000, 0.8, 0.6
 # More components than this slow a spline fit greatly and hardly change its curves.
 _MOST_FOR_CURVES, _MOST_REFITS = 10, 2
 
@@ -56,15 +60,17 @@ def _has_unpaired_features(model: MultiviewModel) -> bool:
     return has_cca_heads(type(model)) and not any(own["paired"] for own in model.record.curves)
 
 
-def _count(models: Sequence[MultiviewModel], plan: Plan) -> tuple[int, Candidates]:
+def _count(
+    models: Sequence[MultiviewModel], plan: Plan, most: int | None = None
+) -> tuple[int, Candidates]:
     """How many components in a row pass, among the models' own and the next directions."""
-    total = max(model.n_components for model in models) + _LOOK_AHEAD
+    total = most or max(model.n_components for model in models) + _LOOK_AHEAD
     while True:
         extends = has_cca_heads(type(models[0]))
         candidates = Candidates.of(models, plan, total if extends else None)
         p_values = candidates.tests().p_values
         count = int(np.sum(p_values[0] < LEVEL) + np.sum(p_values[1:] < FURTHER_LEVEL))
-        if count < total or not extends:
+        if count < total or most or not extends:
             return count, candidates
         total *= 3
 
@@ -75,20 +81,21 @@ def _propose(fitter: Fitter, rows: Rows, serial: bool) -> MultiviewModel:
         return fitter(rows, 1)
     try:
         plan = plan_folds(Design(rows, serial, rows.groups, rows.groups))
-        count, linear = _count([Fitter(CCA)(plan.folds[0][0], 1)], plan)
+        linear = straight_lines(plan.folds[0][0])
+        if fitter.kind is SplineNMCA:
+            count = max(1, _count([linear], plan, _MOST_FOR_CURVES)[0])
+        else:
+            # Only its own components can be tested, and it may find more than straight lines do.
+            count, found = _count([linear], plan)
+            count = min(count + max(3, count // 2), found.held.shape[2])
     except InputError:
         return fitter.spare()(rows, 1)
-    if fitter.kind is not SplineNMCA:
-        # Only its own components can be tested, and it may find more than straight lines do.
-        return fitter.spare()(rows, min(count + max(3, count // 2), linear.held.shape[2]))
-    model = fitter(rows, min(max(1, count), _MOST_FOR_CURVES))
-    for _ in range(_MOST_REFITS):
+    model = fitter.spare()(rows, count)
+    for _ in range(_MOST_REFITS * (fitter.kind is SplineNMCA)):
         # Curves that were fitted to a few components usually show all the others.
         if _has_unpaired_features(model) or model.n_components == _MOST_FOR_CURVES:
             break
-        if (
-            count := min(_count([model], plan)[0], _MOST_FOR_CURVES)
-        ) == model.n_components or not count:
+        if (count := _count([model], plan, _MOST_FOR_CURVES)[0]) in (0, model.n_components):
             break
         model = fitter(rows, count)
     return model
@@ -100,11 +107,20 @@ def _choose(fitter: Fitter, rows: Rows, design: Design, bar: Progress) -> Select
         design, cheap and fitter.kind.is_solved and not has_cca_heads(fitter.kind)
     ).bounded()
     models = [_propose(fitter, train, design.serial) for train, _ in plan.folds]
-    if cheap and design.splitter is None and _has_unpaired_features(models[0]):
+    tested, n_seen = models[0], plan.folds[0][0].count
+    if cheap and design.splitter is None and _has_unpaired_features(tested):
         plan = plan_folds(design, cross_validate=True)
         models *= len(plan.folds)
     count, candidates = _count(models, plan)
     bar.title, bar.detail = "Fitting all rows", f"K = {count}"
+    if isinstance(tested, SplineNMCA) and not count:
+        return Selection(fitter(rows, 1, curves_of=tested), count, candidates)
+    if isinstance(tested, SplineNMCA) and not tested.lacks_rows and n_seen >= _ENOUGH_ROWS:
+        share = n_seen / curve_rows(rows).count
+        if tested.has_plain_heads and share >= (_NEARLY_ALL if cheap else _MOST):
+            return Selection(fitter(rows, count, curves_of=tested), count, candidates)
+        if count == tested.n_components and share >= _NEARLY_ALL:
+            return Selection(tested, count, candidates, is_refitted=False)
     return Selection(fitter(rows, max(1, count)), count, candidates)
 
 

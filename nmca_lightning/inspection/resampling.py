@@ -15,8 +15,9 @@ from nmca_lightning.inspection.variance import Decomposition
 from nmca_lightning.numerics.columns import column_correlations, known_mean
 from nmca_lightning.numerics.moments import ViewMoments
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import RidgeChoice, RidgePath, row_space
+from nmca_lightning.solvers.linear import RidgeChoice, RidgePath
 from nmca_lightning.solvers.sparse import sparse_weights
+from nmca_lightning.solvers.subspace import row_space
 
 _RESAMPLES = 40
 # A resample's rows times its channels, up to which it takes half of the rows, and its fewest rows.

@@ -15,9 +15,9 @@ from nmca_lightning.data.viewset import component_names
 from nmca_lightning.inspection.loadings import bounded, linearized_arrays
 from nmca_lightning.networks.adjustment import view_terms
 from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.numerics.columns import Scale, column_correlations, known_mean
+from nmca_lightning.numerics.columns import Scale, column_correlations, known_mean, zero_gaps
 
-_MOST_PRIVATE, _MOST_VALUES = 10, 2**24
+_MOST_PRIVATE, _MOST_VALUES, _FILTER_AXES = 10, 2**24, 64
 # A private component has less of its variance than this in another view's, beyond chance.
 _ELSEWHERE = 0.1
 
@@ -56,7 +56,7 @@ class Parts:
         """(rows, R) given the view's own components; NaN in rows that lack the view."""
         own = components.numpy()
         left = self.channels(model, views) - own @ self.patterns
-        found, gaps = np.nan_to_num(left) @ self.axes, np.isnan(left)
+        found, gaps = zero_gaps(left) @ self.axes, np.isnan(left)
         if gaps.any():
             # A row keeps its scale however many of its channels are missing.
             seen = ~gaps @ np.square(self.axes) / np.square(self.axes).sum(axis=0)
@@ -94,9 +94,18 @@ def _unshared(own: np.ndarray, others: np.ndarray) -> np.ndarray:
     return axes[:, squares < edge + _ELSEWHERE]
 
 
+def _nearest_filter(channels: np.ndarray, components: np.ndarray) -> np.ndarray:
+    """(channels, K) by least squares, within the leading principal axes of a wide view."""
+    channels, components = zero_gaps(channels), zero_gaps(components)
+    if min(channels.shape) <= 4 * _FILTER_AXES:
+        return np.linalg.lstsq(channels, components)[0]
+    left, strengths, axes = randomized_svd(channels, _FILTER_AXES, n_iter=1, random_state=0)
+    return axes.T @ np.linalg.lstsq(left * strengths, components)[0]
+
+
 def _whitened(values: np.ndarray) -> np.ndarray:
     """The uncorrelated (rows, K) columns of unit variance that are nearest to centred ones."""
-    left, strengths, right = np.linalg.svd(np.nan_to_num(Scale(values)(values)), False)
+    left, strengths, right = np.linalg.svd(zero_gaps(Scale(values)(values)), False)
     return left * (strengths > 1e-9) @ right * len(values) ** 0.5
 
 
@@ -156,7 +165,7 @@ class Decomposition:
             values -= terms @ parts.slopes
             inputs = (own[index] * members[index])[has]
             parts.patterns = regress(inputs, values[has])
-            left = np.nan_to_num(values[has] - inputs @ parts.patterns, copy=False)
+            left = zero_gaps(values[has] - inputs @ parts.patterns)
             parts.axes, variances = _strong_axes(left, left.shape[1] - members[index].sum())
             scores.append(np.zeros((len(has), len(variances))))
             scores[-1][has] = found = left @ parts.axes
@@ -204,8 +213,7 @@ class Decomposition:
             own = own * parts.scale.deviation[:, None]
             if denoises and denoises[index] and not model.record.n_selected:
                 # Its head reads denoised channels, so the nearest linear filter stands in.
-                channels, components = self.channels[index], self.components[index]
-                own = np.linalg.lstsq(np.nan_to_num(channels), np.nan_to_num(components))[0]
+                own = _nearest_filter(self.channels[index], self.components[index])
             found.append(own)
         return self._tables(found)
 
@@ -270,7 +278,7 @@ class Decomposition:
 
         def along(channels: np.ndarray) -> np.ndarray:
             seen = ~np.isnan(channels) @ np.square(patterns)
-            return np.nan_to_num(channels) @ patterns / np.where(seen > 0, seen, np.nan)
+            return zero_gaps(channels) @ patterns / np.where(seen > 0, seen, np.nan)
 
         found = [along(parts.channels(self.model, in_float64(block.views))) for block in held]
         return np.vstack(found), known_mean(np.square(along(values)))

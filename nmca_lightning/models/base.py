@@ -132,12 +132,19 @@ class MultiviewModel(LightningModule):
         raise NotImplementedError
 
     @torch.no_grad()
-    def begin(self, rows: Rows | None, progress: Progress) -> None:
-        """Check the training rows, fit the preparation and ``start``, all on the CPU."""
+    def prepare(self, rows: Rows | None) -> Rows:
+        """Check the training rows and fit the preparation, unless training is to go on."""
         rows = check_training_rows(self.predictor, rows)
         self.predictor.describe_data(rows)
         if self.is_solved or not self.record.fitted:
             self.predictor.preparation.fit(rows_at_one_depth(self.record, rows))
+        return rows
+
+    @torch.no_grad()
+    def begin(self, rows: Rows | None, progress: Progress) -> None:
+        """``prepare`` and ``start``, all on the CPU."""
+        rows = self.prepare(rows)
+        if self.is_solved or not self.record.fitted:
             self.start(rows, progress)
         self.record.fitted = True
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
+from nmca_lightning.networks.predictor import CALIBRATION_ROWS
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions, fit_linear, tuning_rows
+from nmca_lightning.solvers.linear import Directions, fit_linear
 from nmca_lightning.solvers.sparse import fit_sparse
 
 
@@ -62,7 +63,7 @@ class ClosedFormModel(MultiviewModel):
 
     def _adopt(self, directions: Directions, rows: Rows, held_out: Tensor | None) -> None:
         self.predictor.set_heads(directions)
-        sample = tuning_rows(rows)
+        sample = rows.sample(CALIBRATION_ROWS)
         self.predictor.calibrate(sample.collect(self.predictor.aligned, dim=1), sample, held_out)
 
     def configure_optimizers(self) -> Any:

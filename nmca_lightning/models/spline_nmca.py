@@ -1,6 +1,7 @@
 """NMCA with a monotone spline for each channel."""
 
 import math
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -93,19 +94,30 @@ class SplineNMCA(ClosedFormModel):
             else Preparation.of_curves(self.widths)
         )
         self.record.n_selected = checked_sizes(n_selected, self.widths)
+        self._keeps_curves = self.lacks_rows = False
+
+    @property
+    def has_plain_heads(self) -> bool:
+        """Whether the heads are ridge CCA of the curves, and were not fitted along with them."""
+        return not any(own["paired"] and own["kind"] != "smooth" for own in self.record.curves)
+
+    def keep_curves_of(self, other: "SplineNMCA") -> None:
+        """Have the next fit solve only for the heads."""
+        self.predictor.preparation = deepcopy(other.predictor.preparation)
+        self.record.curves, self._keeps_curves = other.record.curves, True
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
-        predictor = self.predictor
-        fit = (
-            fit_heads(predictor, rows)
-            if self.has_windows
-            else fit_curves(predictor, rows, progress)
-        )
+        if self.has_windows or self._keeps_curves:
+            heads = fit_heads(self.predictor, rows)
+            return heads.directions, heads.held_out
+        fit = fit_curves(self.predictor, rows, progress)
+        self.lacks_rows = fit.lacks_rows
         return fit.directions, fit.held_out
 
     def start(self, rows: Rows, progress: Progress) -> None:
-        if self.has_windows:
+        if self.has_windows and not self._keeps_curves:
             _fit_curves_of_windows(self.predictor, rows, progress)
-        elif self.record.n_selected:
+        elif self.record.n_selected and not self._keeps_curves:
             _fit_curves_for_selection(self.predictor, rows, progress)
         super().start(rows, progress)
+        self._keeps_curves = False

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nmca_lightning.data.memory import remembering
 from nmca_lightning.data.rows import Rows, Views
 from nmca_lightning.data.viewset import default_names
 from nmca_lightning.errors import InputError
@@ -75,8 +76,9 @@ class Predictor(nn.Module):
         return self._outputs(over_windows(self._fused, tensors, self.record.lags), dtype)
 
     def _fused(self, tensors: Sequence[Any]) -> Tensor:
-        components = self.aligned(tensors)
-        shared = self.fusion(components, self.scaled(tensors), self.preparation)
+        with remembering():
+            components = self.aligned(tensors)
+            shared = self.fusion(components, self.scaled(tensors), self.preparation)
         if self.record.view_weights is not None:
             weights = components.new_tensor(self.record.view_weights)[:, None]
             known = weights * ~components.isnan()
@@ -196,7 +198,9 @@ class Predictor(nn.Module):
         if members is not None:
             correlations, order = correlations[order.argsort()], torch.arange(len(order))
         self.record.view_weights = None if members is None else member_weights(components, members)
-        positions = np.arange(rows.count)[:: -(-rows.count // CALIBRATION_ROWS)]
+        # A row of many views says more, and costs more.
+        n_rows = max(250, CALIBRATION_ROWS * 3 // max(3, len(components)))
+        positions = np.arange(rows.count)[:: -(-rows.count // n_rows)]
         views = self.scaled([view.to(self.device) for view in rows.take(positions).views])
         components = components[:, positions][..., order].to(self.device)
         # Each component rises with the first view's channel that follows it best.

@@ -3,8 +3,15 @@
 import numpy as np
 
 
+def zero_gaps(values: np.ndarray) -> np.ndarray:
+    """With 0 for NaN. It may be ``values`` itself."""
+    return np.where(np.isnan(values), 0, values) if np.isnan(values.sum()) else values
+
+
 def known_mean(values: np.ndarray) -> np.ndarray:
     """The mean over the first axis, without gaps; 0 where there are only gaps."""
+    if len(values) and not np.isnan(totals := values.sum(axis=0)).any():
+        return totals / len(values)
     return np.nansum(values, axis=0) / np.maximum((~np.isnan(values)).sum(axis=0), 1)
 
 
@@ -22,8 +29,10 @@ class Scale:
 
 def column_correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """(A, B) correlations of (rows, A) with (rows, B), each pair on its own rows; 0 if constant."""
+    a, b = (zero_gaps(Scale(values)(values)) for values in (first, second))
+    if not np.isnan(first.sum() + second.sum()):
+        return a.T @ b / max(1, len(a))
     has_a, has_b = (~np.isnan(first)).astype(float), (~np.isnan(second)).astype(float)
-    a, b = (np.nan_to_num(Scale(values)(values)) for values in (first, second))
     count, sum_a, sum_b = np.maximum(has_a.T @ has_b, 1), a.T @ has_b, has_a.T @ b
     spread = ((a * a).T @ has_b - sum_a**2 / count) * (has_a.T @ (b * b) - sum_b**2 / count)
     products = a.T @ b - sum_a * sum_b / count

@@ -1,7 +1,10 @@
 """Small dense linear algebra shared by solvers, losses and metrics."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
+import numpy as np
 import torch
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
@@ -26,16 +29,27 @@ def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
     return variances[kept].flip(0), axes[:, kept].flip(1)
 
 
-def leading_axes(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def leading_axes(matrix: Tensor, count: int, n_iter: int = 2) -> tuple[Tensor, Tensor]:
     """The largest sums of squares (count,) of a (rows, width) matrix, and their axes (width,
     count), by a seeded randomized SVD."""
-    _, strengths, axes = randomized_svd(matrix.numpy(), count, n_iter=2, random_state=0)
+    _, strengths, axes = randomized_svd(matrix.numpy(), count, n_iter=n_iter, random_state=0)
     return torch.from_numpy(strengths).square(), torch.from_numpy(axes.T.copy())
 
 
 def invert(matrices: Tensor) -> Tensor:
-    """The inverses of (..., n, n) positive definite matrices. Prediction solves by nothing else."""
-    return torch.linalg.inv_ex(matrices).inverse
+    """The inverses of (..., n, n) positive definite matrices."""
+    if torch.compiler.is_exporting() or matrices.shape[-1] < 12:
+        return torch.linalg.inv_ex(matrices).inverse
+    whiteners = cholesky_whitener(matrices)
+    return whiteners @ whiteners.mT
+
+
+def solve(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """(rows, n) from (rows or 1, n, n) positive definite matrices and (rows, n) vectors."""
+    # An exported graph has only the inverse.
+    if torch.compiler.is_exporting() or len(matrices) == 1:
+        return times(invert(matrices), vectors)
+    return torch.cholesky_solve(vectors[..., None], torch.linalg.cholesky_ex(matrices).L)[..., 0]
 
 
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
@@ -46,6 +60,33 @@ def times(matrices: Tensor, vectors: Tensor) -> Tensor:
 def outer_rows(matrix: Tensor) -> Tensor:
     """(rows, width²) each row's outer product with itself."""
     return (matrix[:, :, None] * matrix[:, None]).flatten(1)
+
+
+@cache
+def _triangle(width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row and column of each cell of an upper triangle, and each cell's place in that list."""
+    first, second = np.triu_indices(width)
+    places = np.zeros((width, width), int)
+    places[first, second] = places[second, first] = np.arange(len(first))
+    return first, second, places.ravel()
+
+
+def weighted_grams(matrix: Tensor, weights: Tensor) -> Tensor:
+    """(n, width, width) ``matrix' diag(w) matrix`` for each column w of (rows, n) ``weights``."""
+    width, columns = matrix.shape[1], matrix.T.contiguous()
+    if torch.compiler.is_exporting():
+        return (weights.T @ outer_rows(matrix)).unflatten(1, (width, width))
+    if weights.shape[1] == 1:
+        return (columns @ (weights * matrix))[None]
+    # Each product is taken once, and not again for its mirror image.
+    first, second, places = (torch.as_tensor(x, device=matrix.device) for x in _triangle(width))
+    upper = weights.T @ columns.index_select(0, first).mul_(columns.index_select(0, second)).T
+    return upper.gather(1, places.expand(len(upper), -1)).unflatten(1, (width, width))
+
+
+def quadratic_forms(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """(m, n) v' M v for each of (m, width) ``vectors`` and (n, width, width) ``matrices``."""
+    return outer_rows(vectors) @ matrices.flatten(1).T
 
 
 def conjugate_gradients(
@@ -118,8 +159,12 @@ def mean_pairwise(products: Tensor) -> Tensor:
 
 def component_correlations(components: Tensor) -> Tensor:
     """(K,) mean correlations of (views, rows, K) components, each pair on the rows it has."""
-    first, second = torch.triu_indices(len(components), len(components), 1)
-    pairs = torch.stack([components[first], components[second]]).double()
-    pairs = pairs + 0 * pairs.flip(0)  # Spreads each NaN to the pair's other member.
-    pairs = (pairs - pairs.nanmean(dim=2, keepdim=True)).nan_to_num()
-    return mean_pairwise(torch.einsum("aprk,bprk->pkab", pairs, pairs)).mean(dim=0)
+    values = components.double().permute(2, 0, 1)
+    known = (~values.isnan()).double()
+    values = (values - values.nanmean(dim=2, keepdim=True)).nan_to_num()
+    # Entry (a, b) sums view a over the rows that view b has too.
+    counts, sums = (known @ known.mT).clamp_min(1), values @ known.mT
+    squares = (values.square() @ known.mT - sums.square() / counts).clamp_min(0)
+    scale = (squares * squares.mT).sqrt()
+    correlations = torch.where(scale > 0, (values @ values.mT - sums * sums.mT / counts) / scale, 0)
+    return correlations.triu(1).sum(dim=(1, 2)) / math.comb(len(components), 2)

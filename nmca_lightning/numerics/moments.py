@@ -1,10 +1,12 @@
 """Means and covariances in float64 that add up over batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, combinations, pairwise
 
 import torch
 from torch import Tensor
+
+_CACHED_VALUES = 2**16
 
 
 def spans(widths: Sequence[int]) -> list[slice]:
@@ -12,13 +14,35 @@ def spans(widths: Sequence[int]) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]
 
 
+def by_blocks(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """A ``function`` of each of (rows, channels), applied to as many rows at a time as stay in a
+    processor's cache."""
+    if torch.compiler.is_exporting() or not values.is_cpu:
+        return function(values)
+    if len(values) <= (size := max(64, _CACHED_VALUES // values.shape[1])):
+        return function(values)
+    first = function(values[:size])
+    found = first.new_empty(len(values), *first.shape[1:])
+    found[:size] = first
+    for start in range(size, len(values), size):
+        found[start : start + size] = function(values[start : start + size])
+    return found
+
+
 def may_have_gaps(values: Tensor) -> bool:
     """A sum is far quicker than a mask. A GPU is not asked, as that would wait for it."""
     return not values.is_cpu or torch.compiler.is_exporting() or bool(values.sum().isnan())
 
 
+def without_gaps(values: Tensor) -> Tensor:
+    """With 0 for NaN. It may be ``values`` itself."""
+    return values.nan_to_num() if may_have_gaps(values) else values
+
+
 def present(view: Tensor) -> Tensor:
     """(rows,) False where a view is missing altogether."""
+    if not may_have_gaps(view):
+        return torch.ones(len(view), dtype=torch.bool)
     return ~view.isnan().flatten(1).all(dim=1)
 
 

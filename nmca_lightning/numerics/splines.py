@@ -5,7 +5,7 @@ Values are laid out (channels, rows) here, as ``searchsorted`` needs them.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 DEGREE = 3
 # The knots of a channel span about this many deviations.
 _SPAN = 6.5
+_FEW_KNOTS = 16
 
 
 def interpolate(x: Tensor, known_x: Tensor, known_y: Tensor) -> Tensor:
@@ -70,41 +71,58 @@ class Basis:
             live = torch.cat([live - rising, edge], 1) + torch.cat([edge, rising], 1)
         return live
 
-    def locate(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each value's piece, the fraction of it covered, and the overshoot past an end knot."""
-        piece = torch.searchsorted(self.knots[:, 1:-1].contiguous(), values.contiguous())
-        position = (values - self.knots.gather(1, piece)) / self.knots.diff().gather(1, piece)
-        fraction = position.clamp(0, 1)
-        return piece, fraction, position - fraction
+    @cached_property
+    def _segments(self) -> tuple[Tensor, Tensor]:
+        """(channels, pieces + 2) where each segment begins, and one over its length."""
+        rates = self.knots.diff().reciprocal()
+        origins = torch.cat([self.knots[:, :1], self.knots], dim=1)
+        return origins, torch.cat([rates[:, :1], rates, rates[:, -1:]], dim=1)
+
+    def segment(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each value's segment, the fraction of it covered, and one over its length. The segments
+        are the pieces and, at either end, a tail that is measured in the nearest piece."""
+        if self.knots.shape[1] > _FEW_KNOTS or torch.compiler.is_exporting():
+            index = torch.searchsorted(self.knots.contiguous(), values.contiguous())
+        else:
+            # A binary search is mostly mispredicted branches.
+            passed = (values > knot[:, None] for knot in self.knots.T)
+            index = reduce(torch.add, (own.view(torch.uint8) for own in passed)).long()
+        origins, rates = (table.gather(1, index) for table in self._segments)
+        return index, (values - origins) * rates, rates
+
+    def locate(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Each value's nearest piece, and the fraction of it covered."""
+        index, fraction, _ = self.segment(values)
+        piece = (index - 1).clamp_(0, self.knots.shape[1] - 2)
+        return piece, (fraction + (index - 1 - piece)).clamp_(0, 1)
 
     def design(self, values: Tensor) -> Tensor:
         """(channels, size, rows) every basis function at values inside the end knots."""
-        piece, fraction, _ = self.locate(values)
+        piece, fraction = self.locate(values)
         matrix = values.new_zeros(len(values), self.size, values.shape[1])
         for offset, polynomial in enumerate(self.polynomials.unbind(1)):
             live = _horner(polynomial, piece, fraction)
             matrix.scatter_(1, (piece + offset)[:, None], live[:, None])
         return matrix
 
-    def isplines(self, values: Tensor) -> Tensor:
+    def isplines(self, values: Tensor, with_constant: bool = False) -> Tensor:
         """(channels, size - 1, rows) the I-spline basis, each function of which rises from 0 to 1.
         A curve is its first coefficient plus these times its ``steps``."""
         splines = self.design(values)
-        for index in range(self.size - 2, 0, -1):
+        for index in range(self.size - 2, -1, -1):
             splines[:, index] += splines[:, index + 1]
-        return splines[:, 1:]
+        return splines if with_constant else splines[:, 1:]
 
 
 class EvenBasis(Basis):
     """A basis on evenly spaced knots, where finding a value's piece takes no search."""
 
-    def locate(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def segment(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         first, pieces = self.knots[:, :1], self.knots.shape[1] - 1
-        position = (values - first) * (pieces / (self.knots[:, -1:] - first))
-        piece = position.detach().nan_to_num(0).clamp_(0, pieces - 1).long()
-        position = position - piece
-        fraction = position.clamp(0, 1)
-        return piece, fraction, position - fraction
+        rates = pieces / (self.knots[:, -1:] - first)
+        position = (values - first) * rates
+        whole = position.detach().nan_to_num(0).clamp_(-1, pieces).floor_()
+        return whole.long() + 1, position - whole.clamp_min(0), rates
 
 
 def _horner(polynomial: Tensor, piece: Tensor, fraction: Tensor) -> Tensor:
@@ -135,23 +153,30 @@ class Curves:
 
     @cached_property
     def _polynomial(self) -> Tensor:
+        """(powers, channels, segments) in the fraction of each segment covered."""
         live = self.coefficients.unfold(1, DEGREE + 1, 1).permute(2, 0, 1)
-        return (self.basis.polynomials * live).sum(dim=1)
+        pieces = (self.basis.polynomials * live).sum(dim=1)
+        first, last = pieces[..., :1], pieces[..., -1:]
+        rate, zero = last[1] + 2 * last[2] + 3 * last[3], torch.zeros_like(first[0])
+        left = torch.stack([first[0], first[1], zero, zero])
+        return torch.cat([left, pieces, torch.stack([last.sum(dim=0), rate, zero, zero])], dim=2)
 
     def evaluate(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The curves' heights and slopes at (channels, rows) values."""
+        index, fraction, rates = self.basis.segment(values)
+        constant, linear, square, cube = (own.gather(1, index) for own in self._polynomial)
+        inner = square.addcmul(cube, fraction)
+        outer = linear.addcmul(inner, fraction)
+        slopes = outer.addcmul(inner.addcmul(cube, fraction), fraction) * rates
+        return constant.addcmul(outer, fraction), slopes
+
+    def __call__(self, values: Tensor) -> Tensor:
         knots, heights = self.basis.knots, self.coefficients
         if knots.shape[1] == 2:
             slopes = (heights[:, -1:] - heights[:, :1]) / knots.diff()
-            return heights[:, :1].addcmul(values - knots[:, :1], slopes), slopes.expand_as(values)
-        piece, fraction, overshoot = self.basis.locate(values)
-        powers = torch.arange(1, DEGREE + 1, device=values.device)[:, None, None]
-        rate = _horner(self._polynomial[1:] * powers, piece, fraction)
-        height = _horner(self._polynomial, piece, fraction).addcmul(rate, overshoot)
-        return height, rate / knots.diff().gather(1, piece)
-
-    def __call__(self, values: Tensor) -> Tensor:
-        return self.evaluate(values)[0]
+            return (values - knots[:, :1]).mul_(slopes).add_(heights[:, :1])
+        index, fraction, _ = self.basis.segment(values.contiguous())
+        return _horner(self._polynomial, index, fraction)
 
     def select(self, channels: slice) -> "Curves":
         return Curves(

@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from nmca_lightning.data.streams import check_size
+from nmca_lightning.data.streams import check_sparse_size
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
 from nmca_lightning.readers.files import Found
@@ -69,7 +69,7 @@ def read_matrix_market(path: Path) -> Any:
     import scipy.io
     import scipy.sparse
 
-    check_size(scipy.io.mminfo(path)[:2], str(path))
+    check_sparse_size(scipy.io.mminfo(path)[:2], str(path))
     values = scipy.sparse.csr_array(scipy.io.mmread(path))
     features, cells = _name_file(path, ("features", "genes")), _name_file(path, ("barcodes",))
     if features is None or cells is None:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from nmca_lightning.data.streams import check_size
+from nmca_lightning.data.streams import check_size, check_sparse_size
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify
 from nmca_lightning.readers.source import Options, Source
@@ -106,7 +106,7 @@ def open_npz(source: Source, options: Options) -> Iterator[Variables]:
         if variables.keys() >= {"format", "shape", "data"}:
             import scipy.sparse
 
-            check_size(variables["shape"].load(), str(source.path))
+            check_sparse_size(variables["shape"].load(), str(source.path))
             variables = {"": _held(scipy.sparse.load_npz(source.path))}
         yield variables
 
@@ -165,7 +165,7 @@ def _hdf5_members(
         return values.T if matlab_class else values
 
     def load_sparse() -> Any:
-        check_size(shape, f"{path}:{name}")
+        check_sparse_size(shape, f"{path}:{name}")
         return scipy.sparse.csc_array((item["data"][()], item["ir"][()], item["jc"][()]), shape)
 
     if depth > 8:

@@ -1,5 +1,6 @@
 """The kinds of curve, and their contest on held-out rows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -38,39 +39,40 @@ class SplineFit:
         held_out: (K,) correlations on rows that chose the curves.
         curves: For each view, its ``kind`` of curve, the ``reason``, and the kinds ``not_tried``,
             each with its reason. ``paired`` says whether the curves were fitted to the other views.
+        lacks_rows: Whether more rows would allow a further kind.
     """
 
     linearizers: list[Linearizer]
     directions: Directions
     held_out: Tensor
     curves: list[dict[str, Any]]
+    lacks_rows: bool
 
     @property
     def kinds(self) -> set[str]:
         return {own["kind"] for own in self.curves}
 
 
-def _too_large(sample: Sample, rows_per_channel: int, pieces: int) -> str | None:
+def _too_large(width: int, n_rows: float, rows_per_channel: int, pieces: int) -> str | None:
     """Why curves of so many pieces cannot be learned, if that is so."""
-    width, most = sum(sample.widths), MAX_COEFFICIENTS // (pieces + DEGREE - 1)
-    if width > most:
+    if width > (most := MAX_COEFFICIENTS // (pieces + DEGREE - 1)):
         return f"they take at most {most:,} channels in all, and there are {width:,}"
-    if sample.fitting.sum() < (needed := max(MIN_ROWS, rows_per_channel * width)):
+    if n_rows < (needed := max(MIN_ROWS, rows_per_channel * width)):
         return f"{width:,} channels need {needed * 5 // 4:,} rows"
     return None
 
 
 def _refusals(
-    sample: Sample, choices: list[Choice], linear: LinearFit, smooth: bool
+    width: int, n_rows: float, choices: list[Choice], linear: LinearFit, smooth: bool
 ) -> dict[str, str]:
     """The kinds of learned curve that are not to be tried, with the reasons."""
-    found = {"smooth": _too_large(sample, 1, FEW_PIECES)}
-    found["fine"] = _too_large(sample, 4, FIRST_PIECES[0])
+    found = {"smooth": _too_large(width, n_rows, 1, FEW_PIECES)}
+    found["fine"] = _too_large(width, n_rows, 4, FIRST_PIECES[0])
     if not smooth:
         found["smooth"] = "they would hide detail from a network that mixes the channels"
     if all(choice.kind == "sensor" for choice in choices):
         found["smooth"] = "the sensor model has learned the curves"
-        if 1 - linear.held_out.min() > _NOISELESS and sum(sample.widths) > _JOINT_WIDTH:
+        if 1 - linear.held_out.min() > _NOISELESS and width > _JOINT_WIDTH:
             found["fine"] = "they cannot allow for the noise that the sensor model found"
     return {kind: reason for kind, reason in found.items() if reason}
 
@@ -135,7 +137,11 @@ def fit_spline(
     linear = fit_linear(partial(linearize, starts), rows, n_components)
     progress()
     sample = Sample(rows, n_components, starts)
-    refusals = _refusals(sample, choices, linear, smooth)
+    refusals, at_best = (
+        _refusals(rows.row_values, n_rows, choices, linear, smooth)
+        for n_rows in (int(sample.fitting.sum()), math.inf)
+    )
+    lacks_rows = len(at_best) < len(refusals)
     best, tried = "start", dict[str, Candidate]()
     if {"smooth", "fine"} - set(refusals):
         is_straight = all(choice.kind == "linear" for choice in choices)
@@ -153,6 +159,6 @@ def fit_spline(
             {"kind": kind, "reason": reason, "not_tried": not_tried, "paired": best != "start"}
         )
     if best == "start":
-        return SplineFit(starts, linear.directions, linear.held_out, curves)
+        return SplineFit(starts, linear.directions, linear.held_out, curves, lacks_rows)
     held_out = component_correlations(sample.held_out(tried[best]))
-    return SplineFit(*tried[best].refit(), held_out, curves)
+    return SplineFit(*tried[best].refit(), held_out, curves, lacks_rows)

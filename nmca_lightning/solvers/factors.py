@@ -6,12 +6,21 @@ Values are laid out (channels, rows).
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 
 import torch
 from torch import Tensor
 
-from nmca_lightning.numerics.linalg import invert, leading_axes, outer_rows, times
+from nmca_lightning.numerics.linalg import (
+    invert,
+    leading_axes,
+    outer_rows,
+    quadratic_forms,
+    solve,
+    times,
+    weighted_grams,
+)
 from nmca_lightning.numerics.moments import is_complete, may_have_gaps, present
 
 MAX_RANK = 32
@@ -23,20 +32,28 @@ _EM_ROUNDS = 6
 _LEAST_NOISE = 1e-6
 
 
-def posterior(loadings: Tensor, precision: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The means (rank, rows) and covariances (rows, rank, rank) of standard normal factors.
+class Posterior:
+    """What (channels, rows) values say of standard normal factors.
 
     Args:
         loadings: (channels, rank).
         precision: (channels, rows) of each cell's noise, or one column for all rows.
     """
-    rank = loadings.shape[1]
-    if precision.shape[1] == 1:
-        information = (loadings.T @ (precision * loadings))[None]
-    else:
-        information = (precision.T @ outer_rows(loadings)).unflatten(1, (rank, rank))
-    covariances = invert(information + torch.eye(rank, device=values.device))
-    return times(covariances, (precision * values).T @ loadings).T, covariances
+
+    def __init__(self, loadings: Tensor, precision: Tensor, values: Tensor) -> None:
+        prior = torch.eye(loadings.shape[1], device=values.device)
+        self._information = weighted_grams(loadings, precision).add_(prior)
+        self._pulls = (precision * values).T @ loadings
+
+    @cached_property
+    def means(self) -> Tensor:
+        """(rank, rows)."""
+        return solve(self._information, self._pulls).T
+
+    @cached_property
+    def covariances(self) -> Tensor:
+        """(rows or 1, rank, rank)."""
+        return invert(self._information)
 
 
 @dataclass(frozen=True)
@@ -58,16 +75,16 @@ class Factors:
         zeros = torch.zeros(width, 1, dtype=torch.float64)
         return cls(zeros, zeros, zeros + 1)
 
-    def given(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The ``posterior`` from the cells that are not NaN."""
+    def given(self, values: Tensor) -> Posterior:
+        """The factors, from the cells that are not NaN."""
         seen = ~values.isnan() if may_have_gaps(values) else 1
-        return posterior(self.loadings, seen / self.noise, (values - self.means).nan_to_num())
+        return Posterior(self.loadings, seen / self.noise, (values - self.means).nan_to_num())
 
     def fill(self, values: Tensor) -> Tensor:
         """``values`` with each missing cell at its mean given the row's other cells."""
         if not may_have_gaps(values):
             return values
-        expected = self.means + self.loadings @ self.given(values)[0]
+        expected = self.means + self.loadings @ self.given(values).means
         return torch.where(values.isnan(), expected, values)
 
     def draw(self, values: Tensor, quantiles: Tensor) -> Tensor:
@@ -77,7 +94,7 @@ class Factors:
         Args:
             quantiles: (channels, n) evenly spaced ones of each standardised channel.
         """
-        spread = outer_rows(self.loadings) @ self.given(values)[1].flatten(1).T + self.noise
+        spread = quadratic_forms(self.loadings, self.given(values).covariances) + self.noise
         rates = torch.arange(2, len(values) + 2, device=values.device)[:, None].double().log()
         places = (100 * rates * (values.nan_to_num(0) * rates).sum(dim=0)).remainder(1)
         scatter = quantiles.gather(1, (places * (quantiles.shape[1] - 1)).round().long())
@@ -92,7 +109,7 @@ class Factors:
         pairs = (self.loadings[:, :, None] * weights[:, None]).flatten(1)
         carried = (missing @ pairs).unflatten(1, (-1, count))
         own = (missing @ (self.noise * outer_rows(weights))).unflatten(1, (count, count))
-        return carried.mT @ self.given(values)[1] @ carried + own
+        return carried.mT @ self.given(values).covariances @ carried + own
 
     def leading(self, rank: int) -> "Factors":
         """The ``rank`` factors of most variance, with the others added to the noise."""
@@ -107,9 +124,9 @@ class Factors:
         varies, found = values.any(dim=1), [values.new_zeros(())]
         for rank in range(1, self.loadings.shape[1] + 1):
             _, loadings, noise = vars(self.leading(rank)).values()
-            scores, covariances = posterior(loadings, 1 / noise, values)
-            leverages = (loadings @ covariances[0] * loadings).sum(dim=1) / noise[:, 0]
-            errors = torch.addmm(values, loadings, scores, alpha=-1).norm(dim=1) / (1 - leverages)
+            given = Posterior(loadings, 1 / noise, values)
+            leverages = (loadings @ given.covariances[0] * loadings).sum(dim=1) / noise[:, 0]
+            errors = values.addmm(loadings, given.means, alpha=-1).norm(dim=1) / (1 - leverages)
             found.append((errors[varies].square() / values.shape[1]).log().mean())
         return -torch.stack(found).nan_to_num(0).diff()
 
@@ -138,7 +155,7 @@ def fit_factors(values: Tensor, rank: int = MAX_RANK) -> Factors:
 
     It takes a few rounds of EM from probabilistic PCA.
     """
-    values = values[:, ~values.isnan().all(dim=0)]
+    values = values[:, present(values.T)] if may_have_gaps(values) else values
     if not values.numel():
         return Factors.independent(len(values))
     values = values[:, :: -(-values.shape[1] // factor_rows(len(values)))]
@@ -153,7 +170,8 @@ def fit_factors(values: Tensor, rank: int = MAX_RANK) -> Factors:
     noise = rest.clamp_min(_LEAST_NOISE).expand_as(power)
     weights = seen[:, :1].double() if seen.all() else seen.double()
     for _ in range(_EM_ROUNDS):
-        scores, covariances = posterior(loadings, weights / noise, known)
+        given = Posterior(loadings, weights / noise, known)
+        scores, covariances = given.means, given.covariances
         second = covariances.mean(dim=0) + scores @ scores.T / n_rows
         normal = n_rows * second
         if len(covariances) > 1:

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,10 +42,18 @@ class Marginals:
         rising.numpy().sort()
         spare = evenly(self.range[:, :1], self.range[:, 1:], rising.shape[1])
         rising = torch.where(self.varies[:, None], rising, spare)
-        counts = (rising <= self.range[:, 1:]).sum(dim=1, keepdim=True).double()
-        known = rising.minimum(self.range[:, 1:])
-        ranks = sum(torch.searchsorted(rising, known, right=side) for side in (False, True))
-        return known, torch.special.ndtri(ranks / (2 * counts))
+        counts = (rising <= self.range[:, 1:]).sum(dim=1, keepdim=True)
+        known, n_rows = rising.minimum(self.range[:, 1:]), rising.shape[1]
+        # Twice a mid-rank is the sum of where a run of equal values begins and where it ends.
+        places, changes = np.arange(1, n_rows), (known[:, 1:] != known[:, :-1]).numpy()
+        ranks = np.zeros(known.shape, int)
+        ranks[:, 1:] = np.maximum.accumulate(changes * places, axis=1)
+        ends = np.where(changes, places, counts.numpy())
+        ranks += np.c_[np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1], counts.numpy()]
+        if (counts < n_rows).any():
+            return known, torch.special.ndtri(torch.from_numpy(ranks).double() / (2 * counts))
+        scores = torch.special.ndtri(torch.arange(2 * n_rows).double() / (2 * n_rows))
+        return known, torch.from_numpy(scores.numpy()[ranks])
 
     def clipped(self) -> Tensor:
         """(channels, rows) True for values that are tied at an end of their channel's range."""

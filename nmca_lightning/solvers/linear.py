@@ -1,6 +1,6 @@
 """Ridge CCA of any per-view features, generalised to any number of views."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +16,7 @@ from nmca_lightning.data.splits import N_FOLDS
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.numerics.linalg import component_correlations, principal_axes
 from nmca_lightning.numerics.moments import ViewMoments, is_complete, may_have_gaps, spans
+from nmca_lightning.solvers.subspace import row_space, strong_axes, with_partners
 
 Features = Callable[[list[Tensor]], list[Tensor]]
 
@@ -23,6 +24,7 @@ Features = Callable[[list[Tensor]], list[Tensor]]
 RIDGES = (0.0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 300.0)
 # Rows without a missing cell that are enough to fit and score on their own.
 FEWEST_COMPLETE = 50
+_SEPARATE_VIEWS = 6
 
 
 @dataclass(frozen=True)
@@ -141,15 +143,6 @@ def _mean_variance(view: Tensor) -> float:
     return float(known.norm().square() / known.numel() - known.mean(dim=0).square().mean())
 
 
-def row_space(view: Tensor) -> Tensor | None:
-    """(width, rank) an orthonormal basis of the rows, if it is smaller than the view is wide."""
-    if view.shape[1] <= len(view):
-        return None
-    filled = view.nan_to_num()
-    variances, axes = principal_axes(filled @ filled.T)
-    return filled.T @ (axes * variances.rsqrt())
-
-
 class CrossValidation:
     """Ridge CCA of (rows, width) views without each fold in turn, until ``enough`` are held out.
 
@@ -205,9 +198,10 @@ def best_ridges(
     score: Callable[[tuple[int, ...]], float], n_views: int, n_rows: int, alike: bool
 ) -> tuple[int, ...]:
     """Places in ``RIDGES``: the best for all views, then each view's moved while that pays, unless
-    they are to stay ``alike``."""
+    they are to stay ``alike`` or are many."""
     best = max(((place,) * n_views for place in range(0, len(RIDGES), 2)), key=score)
-    moved = not alike
+    # Among many views one's ridge hardly moves the score, and each trial is a large solve.
+    moved = not alike and n_views <= _SEPARATE_VIEWS
     while moved:
         moved = False
         for view in range(n_views):
@@ -221,42 +215,66 @@ def best_ridges(
     return best
 
 
+def _in_bases(views: Sequence[Tensor], bases: Sequence[Tensor | None]) -> list[Tensor]:
+    pairs = zip(views, bases, strict=True)
+    return [v if basis is None else (v.to(basis) @ basis).double() for v, basis in pairs]
+
+
 class _Reduction:
-    """Features in the coordinates of the tuning rows' space, for views wider than it is long."""
+    """Features in fewer coordinates: those of a large view's strong directions, or of the tuning
+    rows' space for a view that is wider than it is long.
 
-    def __init__(self, features: Features, rows: Rows) -> None:
-        self.features, self.rows, self.tuning = features, rows, tuning_rows(rows)
-        views = self.tuning.take().views
-        sample, self.complete = features(views), is_complete(views)
-        self.units = [_mean_variance(view) for view in sample]
-        self.bases = [row_space(view) for view in sample]
-        self.sample = self._reduce(sample)
+    Attributes:
+        sample: The tuning rows in coordinates that owe nothing to the first fold's pairing.
+        is_cut: Whether that does not hold for the other folds.
+    """
 
-    def _reduce(self, views: list[Tensor]) -> list[Tensor]:
-        return [
-            v if basis is None else v @ basis for v, basis in zip(views, self.bases, strict=True)
+    def __init__(self, features: Features, rows: Rows, n_components: int) -> None:
+        self.features, self.rows, self.n_components = features, rows, n_components
+        self.tuning = tuning_rows(rows)
+        views, self.folds = self.tuning.take().views, self.tuning.folds()
+        self._full, self.complete = features(views), is_complete(views)
+        self.units = [_mean_variance(view) for view in self._full]
+        self._axes = [strong_axes(v, n_components, self.tuning is not rows) for v in self._full]
+        self.is_cut = any(axes is not None for axes in self._axes)
+        self._spaces = [
+            row_space(view) if axes is None else None
+            for view, axes in zip(self._full, self._axes, strict=True)
         ]
+        trains = (self.folds > 0).nonzero()[:, 0].split(4 * rows.block_rows)
+        blocks = ([view[own] for view in self._full] for own in trains)
+        self.sample = _in_bases(self._full, self._bases(blocks))
 
-    def path(self, n_components: int) -> RidgePath:
-        """From a pass over all the rows."""
+    def _bases(self, blocks: Iterable[Sequence[Tensor]]) -> list[Tensor | None]:
+        if not self.is_cut:
+            return self._spaces
+        found = with_partners(self._axes, self._full, blocks)
+        return [a if b is None else b for a, b in zip(self._spaces, found, strict=True)]
+
+    def _blocks(self) -> Iterator[list[Tensor]]:
+        """The features of all the rows."""
+        yield self._full
+        rest = np.setdiff1d(self.rows.index, self.tuning.index, assume_unique=True)
+        yield from (self.features(block.views) for block in Rows(self.rows.data, rest))
+
+    def solve(self, solver: Callable[[RidgePath], Sequence[Tensor]]) -> Directions:
+        """The ``solver``'s weights for all the rows, in the features' own coordinates."""
+        bases = self._bases(self._blocks())
         moments = ViewMoments([view.shape[1] for view in self.sample])
-        if self.tuning is self.rows:
-            moments.add(self.sample)
-        else:
-            for block in self.rows:
-                moments.add(self._reduce(self.features(block.views)))
-        return RidgePath(moments, n_components, self.rows.data.names)
-
-    def restore(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        return [
-            w if basis is None else basis @ w for w, basis in zip(weights, self.bases, strict=True)
+        for block in self._blocks():
+            moments.add(_in_bases(block, bases))
+        path = RidgePath(moments, self.n_components, self.rows.data.names)
+        found = Directions.centred(solver(path), path.means)
+        weights = [
+            w if b is None else b.double() @ w for w, b in zip(found.weights, bases, strict=True)
         ]
+        return Directions(weights, found.offsets)
 
 
 def fit_principal_axes(features: Features, rows: Rows, n_components: int) -> list[Tensor]:
     """Each view's (width, K) directions of most variance."""
-    reduction = _Reduction(features, rows)
-    return reduction.restore([axes[:, :n_components] for axes in reduction.path(n_components).axes])
+    reduction = _Reduction(features, rows, n_components)
+    return reduction.solve(lambda path: [axes[:, :n_components] for axes in path.axes]).weights
 
 
 class RidgeChoice:
@@ -277,10 +295,11 @@ class RidgeChoice:
         ridges: Sequence[float] | None = None,
         alike: bool = False,
     ) -> None:
-        self._reduction, self._n_components = _Reduction(features, rows), n_components
-        sample, folds = self._reduction.sample, self._reduction.tuning.folds()
+        self._reduction = _Reduction(features, rows, n_components)
+        sample, folds = self._reduction.sample, self._reduction.folds
         # Each further fold of a large problem costs seconds and settles little.
         enough = 300 if sum(view.shape[1] for view in sample) > 500 else 1000
+        enough = 1 if self._reduction.is_cut else enough
         self._validation = CrossValidation(sample, folds, n_components, rows.data.names, enough)
 
         @cache
@@ -311,8 +330,8 @@ class RidgeChoice:
 
     def solve(self) -> LinearFit:
         """On all the rows."""
-        found = self._reduction.path(self._n_components).solve(self._absolute(self.ridges))
-        directions = Directions(self._reduction.restore(found.weights), found.offsets)
+        ridges = self._absolute(self.ridges)
+        directions = self._reduction.solve(lambda path: path.solve(ridges).weights)
         return LinearFit(directions, self.ridges, self.held_out)
 
 

@@ -40,13 +40,19 @@ def robust_residuals(components: Tensor) -> Tensor:
     return (ratios.nan_to_num(1, 1).prod(dim=0).sqrt() / _novelty(components)).clamp(1e-14, 2)
 
 
-def row_losses(components: Tensor) -> Tensor:
-    """(rows,) whose mean is one minus the mean of Pearson's and Spearman's correlations."""
+def component_losses(components: Tensor) -> Tensor:
+    """(rows, K) whose means are one minus the mean of Pearson's and Spearman's correlations."""
     ranks = torch.from_numpy(rankdata(components.numpy(), axis=1, nan_policy="omit"))
     both = torch.cat([components, ranks], dim=2)
     both = both - both.nanmean(dim=1, keepdim=True)
     deviations = both.square().nanmean(dim=1, keepdim=True).sqrt()
-    return torch.where((deviations > 0).all(dim=0), disagreement(both / deviations), 1).mean(dim=1)
+    losses = torch.where((deviations > 0).all(dim=0), disagreement(both / deviations), 1)
+    return losses.unflatten(1, (2, -1)).mean(dim=1)
+
+
+def row_losses(components: Tensor) -> Tensor:
+    """(rows,) the mean of the ``component_losses``."""
+    return component_losses(components).mean(dim=1)
 
 
 def beats(losses: Tensor, rival: Tensor, errors: float = 1) -> bool:

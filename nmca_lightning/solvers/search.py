@@ -62,13 +62,17 @@ class Candidate:
     refit: Callable[[], Solution]
 
 
+def curve_rows(rows: Rows) -> Rows:
+    """Those that curves are learned from. A row costs the square of its channels."""
+    return tuning_rows(rows).sample(max(2000, 2_000_000 // rows.row_values))
+
+
 class Sample:
     """The rows on which curves are learned and compared, and the views' starting curves."""
 
     def __init__(self, rows: Rows, n_components: int, starts: list[Linearizer]) -> None:
         self.rows, self.n_components, self.starts = rows, n_components, starts
-        # A row costs the square of its channels.
-        self._chosen = tuning_rows(rows).sample(max(2000, 2_000_000 // rows.row_values))
+        self._chosen = curve_rows(rows)
         self.widths = [view.shape[1] for view in rows.data.views]
         self.fitting = self._chosen.folds() > 0
         self.everything = torch.ones_like(self.fitting)

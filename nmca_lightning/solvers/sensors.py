@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nmca_lightning.numerics.linalg import conjugate_gradients, outer_rows, times
+from nmca_lightning.numerics.linalg import (
+    conjugate_gradients,
+    quadratic_forms,
+    times,
+    weighted_grams,
+)
+from nmca_lightning.numerics.moments import may_have_gaps
 from nmca_lightning.numerics.splines import (
     Basis,
     Curves,
@@ -20,7 +26,7 @@ from nmca_lightning.numerics.splines import (
     growth,
     log_slope_penalty,
 )
-from nmca_lightning.solvers.factors import Factors, posterior
+from nmca_lightning.solvers.factors import Factors, Posterior
 from nmca_lightning.solvers.knots import Marginals
 
 # Of the Student-t noise, which keeps a gross error in one cell from moving the factors.
@@ -54,27 +60,36 @@ class Sensors:
         residuals = ((values - heights) / slopes).nan_to_num(0)
         variances = self.factors.noise + self.noise / slopes.square()
         robust = (_DEGREES + 1) / (_DEGREES * variances + residuals.square())
-        return ~values.isnan() * robust, residuals, slopes
+        return ~values.isnan() * robust if may_have_gaps(values) else robust, residuals, slopes
 
-    def refine(self, values: Tensor, scores: Tensor, n_steps: int) -> tuple[Tensor, Tensor]:
-        """Gauss-Newton steps from (rank, rows) ``scores`` to the ``posterior``'s mode."""
+    def refine(self, values: Tensor, scores: Tensor, n_steps: int) -> Tensor:
+        """Gauss-Newton steps from (rank, rows) ``scores`` to the posterior's mode."""
         loadings = self.factors.loadings
         for _ in range(n_steps):
             mixtures = loadings @ scores
             precision, residuals, _ = self.linearized(values, mixtures)
-            target, covariances = posterior(loadings, precision, mixtures + residuals)
+            step = Posterior(loadings, precision, mixtures + residuals).means - scores
             # The linearization holds only nearby, so no mixture moves by more than a deviation.
-            length = (loadings @ (target - scores)).abs().amax(dim=0).clamp_min(1)
-            scores = scores + (target - scores) / length
-        return scores, covariances
+            scores = scores + step / (loadings @ step).abs().amax(dim=0).clamp_min(1)
+        return scores
 
-    def infer(self, values: Tensor, guesses: Tensor) -> tuple[Tensor, Tensor]:
-        """The factors' ``posterior``, starting from a guess of each cell's mixture."""
+    def covariances(self, values: Tensor, scores: Tensor) -> Tensor:
+        """(rows, rank, rank) of the factors, about the (rank, rows) ``scores`` of their mode."""
+        precision, residuals, _ = self.linearized(values, self.factors.loadings @ scores)
+        return Posterior(self.factors.loadings, precision, residuals).covariances
+
+    def infer(self, values: Tensor, guesses: Tensor) -> Tensor:
+        """(rank, rows) the likeliest factors, starting from a guess of each cell's mixture."""
         guesses = guesses.nan_to_num(0).clamp(-2 * _REACH, 2 * _REACH)
         precision = self.linearized(values, guesses)[0]
         # A guess is the less sure the further out it lies.
         precision = precision / (1 + precision * (guesses / 10).square())
-        return self.refine(values, posterior(self.factors.loadings, precision, guesses)[0], 5)
+        width, rank = self.factors.loadings.shape
+        # Spare channels average out the errors of the guesses, which leaves less to correct.
+        n_steps = min(5, -(-8 * rank // width))
+        return self.refine(
+            values, Posterior(self.factors.loadings, precision, guesses).means, n_steps
+        )
 
 
 class _Scoring:
@@ -110,7 +125,7 @@ class _Scoring:
             scores = at.scores + times(at.covariances, pull - pull.detach()).T
             heights, slopes = model.response.evaluate(loadings @ scores)
             # This trace has the gradient of the log-determinant of the factors' precision.
-            trace = slopes.square() * (outer_rows(loadings) @ at.covariances.flatten(1).T)
+            trace = slopes.square() * quadratic_forms(loadings, at.covariances)
             log_slopes = parameters[:, self.rank + 1 :]
             cost = (
                 scores.square().sum()
@@ -121,14 +136,14 @@ class _Scoring:
 
     def step(self, gradient: Tensor, at: "_Linearization") -> Tensor:
         """The Newton step, with what the rows' factors would absorb taken out of the curvature."""
-        loadings, width, first = at.model.factors.loadings, len(gradient), self.rank + 1
+        loadings, rank, first = at.model.factors.loadings, self.rank, self.rank + 1
         mixtures = (loadings @ at.scores).clamp(-_REACH, _REACH)
-        isplines = self.basis.isplines(mixtures)
-        isplines[:, : self.middle] -= 1
-        isplines.mul_(at.model.response.steps[..., None]).div_(at.slopes[:, None])
-        effects = torch.cat(
-            [at.scores.expand(width, -1, -1), 1 / at.slopes[:, None], isplines], dim=1
-        )
+        # How a mixture would have to move to match each of g's parameters. The loadings' are the
+        # scores, which all channels have in common.
+        effects = self.basis.isplines(mixtures, with_constant=True)
+        effects[:, 1 : self.middle + 1] -= 1
+        effects[:, 1:] *= at.model.response.steps[..., None]
+        effects /= at.slopes[:, None]
         # A cell that decides its own mixture informs the fit through the density of that mixture.
         counts = torch.zeros_like(gradient[:, first:])
         counts.scatter_add_(1, self.basis.locate(mixtures)[0] + 1, 2 * at.leverages)
@@ -136,11 +151,20 @@ class _Scoring:
         own = (counts + 1).diag_embed() + pad(self.penalty, (first, 0, first, 0))
 
         def product(change: Tensor) -> Tensor:
-            moved = at.precision * times(effects.mT, change)
-            absorbed = loadings @ times(at.covariances, moved.T @ loadings).T
-            return times(effects, moved - at.precision * absorbed) + times(own, change)
+            moved = change[:, :rank] @ at.scores + times(effects.mT, change[:, rank:])
+            moved *= at.precision
+            moved -= at.precision * (loadings @ times(at.covariances, moved.T @ loadings).T)
+            return torch.cat([moved @ at.scores.T, times(effects, moved)], 1) + times(own, change)
 
-        blocks = effects * (at.precision * (1 - at.leverages))[:, None] @ effects.mT + own
+        weights, blocks = at.precision * (1 - at.leverages), own.clone()
+        blocks[:, :rank, :rank] += weighted_grams(at.scores.T, weights.T)
+        for part, scale, block in zip(
+            *(x.split(16) for x in (effects, weights, blocks)), strict=True
+        ):
+            weighted = part * scale[:, None]
+            block[:, rank:, rank:] += weighted @ part.mT
+            block[:, rank:, :rank] += weighted @ at.scores.T
+        blocks[:, :rank, rank:] = blocks[:, rank:, :rank].mT
         return conjugate_gradients(product, blocks, -gradient)
 
     def noises(self, at: "_Linearization") -> tuple[Tensor, Tensor]:
@@ -166,8 +190,8 @@ class _Linearization:
     def __init__(self, model: Sensors, values: Tensor, scores: Tensor) -> None:
         self.model, self.scores, loadings = model, scores, model.factors.loadings
         self.precision, self.residuals, self.slopes = model.linearized(values, loadings @ scores)
-        self.covariances = posterior(loadings, self.precision, self.residuals)[1]
-        spread = outer_rows(loadings) @ self.covariances.flatten(1).T
+        self.covariances = Posterior(loadings, self.precision, self.residuals).covariances
+        spread = quadratic_forms(loadings, self.covariances)
         self.leverages = (self.precision * spread).clamp(0, 1)
         variances = model.noise + model.factors.noise * self.slopes.square()
         errors = (self.residuals * self.slopes).square() / variances
@@ -194,10 +218,10 @@ def fit_sensors(values: Tensor, guesses: Tensor, factors: Factors, pieces: int) 
     share = 0.5 if 3 * rank <= 2 * len(values) else 0.05
     magnified = slopes.pow(-2).nanmean(dim=1, keepdim=True).nan_to_num(1)
     noises = share * factors.noise, scoring.least.maximum((1 - share) * factors.noise / magnified)
-    scores, rate, best = factors.given(guesses)[0], 1.0, None
+    scores, rate, best = factors.given(guesses).means, 1.0, None
     for _ in range(_MAX_ROUNDS):
         model = scoring.model(parameters, *noises)
-        at = _Linearization(model, values, model.refine(values, scores, 2)[0])
+        at = _Linearization(model, values, model.refine(values, scores, 2))
         gain = torch.inf if best is None else best.cost - at.cost
         best, rate = (at, rate) if best is None or gain > 0 else (best, rate / 2)
         if abs(gain) < 2e-3 * values.shape[1] * (len(values) - rank) or rate < 0.2:

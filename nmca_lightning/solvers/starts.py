@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 from nmca_lightning.data.rows import Rows
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.numerics.linalg import leading_axes
-from nmca_lightning.numerics.moments import blank_missing, present
-from nmca_lightning.numerics.splines import Curves
+from nmca_lightning.numerics.moments import blank_missing, may_have_gaps, present, without_gaps
+from nmca_lightning.numerics.splines import Basis, Curves
 from nmca_lightning.solvers.factors import MAX_RANK, Factors, factor_rows, fit_factors
 from nmca_lightning.solvers.knots import Marginals
 from nmca_lightning.solvers.linear import CrossValidation, tuning_rows
@@ -24,15 +24,19 @@ from nmca_lightning.solvers.linearizer import (
     compress,
     from_sensors,
 )
-from nmca_lightning.solvers.robust import beats, row_losses
+from nmca_lightning.solvers.robust import beats, component_losses
 from nmca_lightning.solvers.sensors import fit_sensors
 
 # The fewest rows that any curve is learned from.
 MIN_ROWS = 100
 # Channels times rows that a view's forward model is fitted to.
 _SENSOR_CELLS = 200_000
+# Channels are treated in strips of this size, which bounds the memory.
+_STRIP_CELLS = 2**19
 # The least that a source lowers the log variance of the channels' prediction errors.
 _WEAK_GAIN = 0.025
+# Of many views, so many choose the kind that all begin with.
+_JUDGED_VIEWS = 6
 
 
 @dataclass(frozen=True)
@@ -64,15 +68,29 @@ def log_rates(view: Tensor) -> Tensor:
     return rates.nan_to_num(0) if rates.nan_to_num(0).any() else NO_RATES
 
 
+def _standardised(kind: str, compressed: Tensor) -> tuple[Tensor, Tensor]:
+    """The knots and coefficients of curves that give (channels, rows) values unit variance."""
+    values = Marginals(compressed)
+    curves = values.straight().only(values.varies)
+    if kind == "ranks":
+        curves = values.matching(FEW_PIECES).only(values.varies)
+        heights = Marginals(curves(compressed))
+        curves = Curves(curves.basis, heights.standardise(curves.coefficients)).only(heights.varies)
+    return curves.basis.knots, curves.coefficients
+
+
 def fixed_curves(kind: str, view: Tensor, rates: Tensor) -> Linearizer:
     """Standardised "linear", "log" or "ranks" curves of a (rows, channels) view."""
-    rates = NO_RATES if kind == "linear" else rates
-    values = Marginals(compress(view, rates))
-    curves = values.matching(FEW_PIECES) if kind == "ranks" else values.straight()
-    heights = Marginals(curves.only(values.varies)(values.values))
-    curves = Curves(curves.basis, heights.standardise(curves.coefficients))
-    factors = fit_factors(heights.standardise(heights.values))
-    return Linearizer(rates, curves.only(heights.varies), factors)
+    rates, step = NO_RATES if kind == "linear" else rates, max(1, _STRIP_CELLS // len(view))
+    strips = (
+        _standardised(kind, compress(view[:, n : n + step], rates[n : n + step]).contiguous())
+        for n in range(0, view.shape[1], step)
+    )
+    knots, coefficients = map(torch.cat, zip(*strips, strict=True))
+    curves = Curves(Basis(knots), coefficients)
+    view = view[present(view)] if may_have_gaps(view) else view
+    sample = view[:: max(1, -(-len(view) // factor_rows(view.shape[1])))]
+    return Linearizer(rates, curves, fit_factors(curves(compress(sample, rates))))
 
 
 def _few_sources(values: Tensor, factors: Factors) -> Factors | None:
@@ -120,14 +138,14 @@ def _candidates(view: Tensor) -> tuple[dict[str, Linearizer], dict[str, str]]:
 def _summary(view: Tensor, linearizer: Linearizer) -> Tensor:
     """(rows, rank) what its factors explain of the linearized view, on orthonormal axes."""
     root = torch.linalg.qr(linearizer.factors.loadings).R
-    return blank_missing((root @ linearizer.posterior(view)[0]).T, view)
+    return blank_missing(linearizer.scores(view) @ root.T, view)
 
 
 def _as_one(summaries: Sequence[Tensor]) -> Tensor:
     joined = torch.cat(list(summaries), dim=1)
-    known = joined.nan_to_num()
+    known = without_gaps(joined)
     if joined.shape[1] > 2 * MAX_RANK:
-        known = known @ leading_axes(known, MAX_RANK)[1]
+        known = known @ leading_axes(known.float(), MAX_RANK, n_iter=1)[1].double()
     return blank_missing(known, joined)
 
 
@@ -142,19 +160,19 @@ class _Contest:
         return self.summaries[index].get(kind, self.summaries[index]["linear"])
 
     def losses(self, index: int, kinds: Sequence[str], others: Sequence[str]) -> dict[str, Tensor]:
-        """The ``row_losses`` of one view's ``kinds`` beside the other views' ``others``."""
+        """The (rows, K) losses of one view's ``kinds`` beside the other views' ``others``."""
         rest = [n for n in range(len(others)) if n != index]
         partner = _as_one([self._kind(n, others[n]) for n in rest])
         ridges = [self.ridges[index], fmean(self.ridges[n] for n in rest)]
         count = min(self.n_components, partner.shape[1], self._kind(index, "linear").shape[1])
         found = {}
         for kind in kinds:
-            found[kind] = torch.ones(len(self.folds), dtype=torch.float64)
+            found[kind] = torch.ones(len(self.folds), count, dtype=torch.float64)
             # With fewer than K directions a kind cannot win. The linear fit reports such a view.
             with suppress(CollapseError):
                 pair = [self._kind(index, kind), partner]
                 validation = CrossValidation(pair, self.folds, count, ["", ""], enough=len(partner))
-                found[kind][validation.rows.sort().values] = row_losses(
+                found[kind][validation.rows.sort().values] = component_losses(
                     validation.components(ridges)
                 )
         return found
@@ -166,15 +184,23 @@ class _Contest:
             # With two views, the second comparison would be the first again.
             each = [
                 self.losses(n, [kind], [kind] * n_views)[kind]
-                for n in range(n_views if n_views > 2 else 1)
+                for n in (range(0, n_views, -(-n_views // _JUDGED_VIEWS)) if n_views > 2 else [0])
             ]
-            found[kind] = torch.stack(each).mean(dim=0)
+            found[kind] = torch.cat(each, dim=1)
         return _winner(found, "linear", errors=1)
 
 
 def _winner(losses: dict[str, Tensor], holder: str, errors: float) -> str:
+    """By the mean of (rows, K) losses. The noise of weak components can hide a gain in those near
+    1, so a kind also wins by what its correlations add to a likelihood."""
     for kind, own in losses.items():
-        holder = kind if beats(own, losses[holder], errors) else holder
+        rival = losses[holder]
+        lost = ((own + rival).mean(dim=0) / 2).clamp(1e-9, 0.99)
+        weights = torch.nn.functional.normalize((1 - lost) / (lost * (2 - lost)), 1, dim=0)
+        if beats(own.mean(dim=1), rival.mean(dim=1), errors) or beats(
+            own @ weights, rival @ weights, errors=2
+        ):
+            holder = kind
     return holder
 
 

@@ -13,7 +13,8 @@ from nmca_lightning.numerics.moments import ViewMoments, blank_missing
 from nmca_lightning.numerics.splines import Curves, growth, log_slope_penalty
 from nmca_lightning.solvers import robust
 from nmca_lightning.solvers.knots import Marginals
-from nmca_lightning.solvers.linear import RidgeChoice, RidgePath, row_space
+from nmca_lightning.solvers.linear import RidgeChoice, RidgePath
+from nmca_lightning.solvers.subspace import row_space
 
 _PIECES, _ROUNDS, _PATIENCE = 10, 15, 2
 # The sample's values, and its fewest and most rows.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nmca_lightning.data.streams import Stream
+from nmca_lightning.data.streams import select_channels
 from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
@@ -29,7 +29,7 @@ def _n_known(titles: Any, known: Names) -> int:
 
 def _as_fitted(view: View, known: Names) -> View:
     """The view turned as it was for the fit, with the fit's channels in their order."""
-    if not known or not view.channels or view.channels == known or isinstance(view.values, Stream):
+    if not known or not view.channels or view.channels == known:
         return view
     if _n_known(view.channels, known) < len(known) / 2 < _n_known(view.row_ids, known):
         view = transposed(view)
@@ -40,18 +40,18 @@ def _as_fitted(view: View, known: Names) -> View:
     if not used.all():
         notify(f"{view.origin}: left out {some(titles[~used])}, which the model was not fitted to")
     if list(titles[used]) == known:
-        return replace(view, values=view.values[:, used], channels=list(known))
+        return replace(
+            view, values=select_channels(view.values, np.flatnonzero(used)), channels=list(known)
+        )
     if twice := [name for own in (titles[used], pd.Index(known)) for name in own[own.duplicated()]]:
         raise InputError(f"{view.origin} cannot be matched by name, as {some(twice)} is repeated")
     places = titles[used].get_indexer(known)
-    values = view.values[:, np.flatnonzero(used)[places]]
+    values = select_channels(view.values, np.where(places < 0, -1, np.flatnonzero(used)[places]))
     if (absent := places < 0).any():
         notify(
             f"{view.origin} lacks {absent.sum():,} of the model's {len(known):,} channels, which "
             f"count as missing: {some(np.array(known)[absent])}"
         )
-        values = values.astype(np.result_type(values, np.float32))
-        values[:, absent] = np.nan
     return replace(view, values=values, channels=list(known))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from nmca_lightning.data.streams import Stream, check_size, edit
+from nmca_lightning.data.streams import Stream, edit, from_sparse
 from nmca_lightning.data.viewset import ViewSet, default_names
 from nmca_lightning.errors import InputError
 from nmca_lightning.notices import notify, some
@@ -58,8 +58,7 @@ def with_times(data: ViewSet, views: Any) -> ViewSet:
 
 def _real_array(values: Any, origin: str) -> Any:
     if hasattr(values, "toarray"):
-        check_size(values.shape, origin)
-        values = values.toarray()
+        values = from_sparse(values, origin)
     elif hasattr(values, "detach"):
         values = values.detach().cpu()
         if values.is_floating_point() and values.element_size() < 4:
