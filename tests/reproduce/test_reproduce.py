@@ -203,7 +203,7 @@ def test_an_interrupted_write_leaves_no_file(nmca, fits):
 
 def test_a_collapse_is_counted_and_does_not_end_the_table(nmca):
     with mock.patch.object(trials, "fit_quietly", side_effect=CollapseError("flat")):
-        assert nmca("reproduce 1 --seeds 2 --methods dcca")["DCCA"][1] == "(2 collapsed)"
+        assert nmca("reproduce 1 --seeds 2 --methods nmca")["NMCA (default)"][1] == "(2 collapsed)"
 
 
 @pytest.mark.parametrize(
