@@ -18,7 +18,8 @@ from torch import nn
 from benchmarks.common import dist, isolated, mean_correlation, peak_mebibytes, scratch
 from benchmarks.jobs import EXTRAS, JOBS, MODELS, STEPS, TRAINED, Case, K
 
-FRESH = 1000
+# Of these further rows, half choose a race's steps and half give the figures.
+FRESH = 2000
 # Rows, each view's width, and the sensors' noise.
 INPUTS = {
     "200-rows": (200, [6, 6], 0.02),
@@ -80,6 +81,7 @@ class Result:
     mebibytes: int
     correlation: float = np.nan
     distance: float = np.nan
+    validation: float = np.nan
 
     def __str__(self):
         quality = f"correlation {self.correlation:.3f}, dist {self.distance:.2f}"
@@ -106,8 +108,9 @@ def run(job, case, fresh):
                 found = np.stack(
                     (model if isinstance(model, nn.Module) else model.transform)(views)
                 )
-            result.correlation = mean_correlation(found[..., :K])
-            result.distance = dist(found.mean(axis=0)[:, :K], sources)
+            halves = np.split(found[..., :K], 2, axis=1)
+            result.validation, result.correlation = map(mean_correlation, halves)
+            result.distance = dist(halves[1].mean(axis=0), sources[FRESH // 2 :])
     return result
 
 
@@ -122,10 +125,11 @@ def measure(job, case, fresh, repeats):
 
 
 def race(job, case, fresh, repeats, peer):
-    """A trained model, theirs or ours, takes as few steps as reach the peer's final correlation."""
+    """A trained model, theirs or ours, takes as few steps as reach the peer's final correlation
+    on the validation rows."""
     for steps in (10, 40, 150, STEPS) if case.trained else (STEPS,):
         result = measure(job, replace(case, steps=steps), fresh, repeats)
-        if result.correlation >= peer.correlation - TIE:
+        if result.validation >= peer.validation - TIE:
             break
     return result
 

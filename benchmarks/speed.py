@@ -1,19 +1,33 @@
 """Steps, fits and whole commands, each beside a plain baseline in the same run."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
 import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from cca_zoo.gam import GAMCCA
 
-from benchmarks.common import dist, heading, isolated, peak_mebibytes, row, scratch, timed
+from benchmarks.baselines import PEERS
+from benchmarks.common import (
+    dist,
+    heading,
+    isolated,
+    mean_correlation,
+    peak_mebibytes,
+    row,
+    scratch,
+    timed,
+)
 from benchmarks.features import features
 from benchmarks.peers import DeepPeer, GroupedConvolutions, RowsAsLength, StepClock
 from benchmarks.sizes import growth, sizes
+from benchmarks.tables import STUDIES
 from nmca_lightning import SharedComponents
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.models import DCCA, NMCA
@@ -92,6 +106,34 @@ def analyze(rows: int = 2000, digits: bool = True):
             row(name, count, wall, user + system)
 
 
+def mofa(root: Path, splits: int = 3, first_seed: int = 7000):
+    """CPU seconds and test correlation on TEA-seq's 2,000 most variable genes and 46 proteins."""
+    logging.disable(logging.WARNING)
+    study = STUDIES["teaseq2000"](root)
+    n_rows, count = len(study.views[0]), study.n_components
+
+    def ours(train, test, n_components):
+        return None, SharedComponents(n_components, progress=False).fit(train).transform(test)
+
+    methods = {
+        "mofapy2": partial(PEERS["mofapy2"], k=count),
+        f"K = {count}": partial(ours, n_components=count),
+        "auto": partial(ours, n_components="auto"),
+    }
+    heading("Method", "CPU s", "As fast", f"Test correlation of {count} components")
+    baseline = None
+    for name, method in methods.items():
+        results = []
+        for seed in range(first_seed, first_seed + splits):
+            train = np.random.default_rng(seed).permutation(n_rows) < 0.75 * n_rows
+            parts = [[view[rows] for view in study.views] for rows in (train, ~train)]
+            (_, found), seconds = timed(method, *parts)
+            results.append([seconds, mean_correlation([own[:, :count] for own in found])])
+        seconds, correlation = np.mean(results, axis=0)
+        baseline = baseline or seconds
+        row(name, seconds, baseline / seconds, correlation)
+
+
 def gpu(accelerator: str = "cuda", count: int = 90, sizes: tuple[str, ...] = tuple(GPU_SIZES)):
     """Median milliseconds of ``count`` steps on a GPU, beside the CPU, cca-zoo and convolutions."""
     settings = [("cpu", "32-true"), (accelerator, "32-true"), (accelerator, "bf16-mixed")]
@@ -122,4 +164,4 @@ def gpu(accelerator: str = "cuda", count: int = 90, sizes: tuple[str, ...] = tup
         row("cca-zoo", "", clock.milliseconds, "")
 
 
-COMMANDS = [sizes, growth, steps, analyze, gpu, features]
+COMMANDS = [sizes, growth, mofa, steps, analyze, gpu, features]
