@@ -14,6 +14,7 @@ import torch
 from cca_zoo.gam import GAMCCA
 
 from benchmarks.baselines import PEERS
+from benchmarks.baselines import ours as bare
 from benchmarks.common import (
     dist,
     heading,
@@ -116,7 +117,9 @@ def mofa(root: Path, splits: int = 3, first_seed: int = 7000):
         return None, SharedComponents(n_components, progress=False).fit(train).transform(test)
 
     methods = {
-        "mofapy2": partial(PEERS["mofapy2"], k=count),
+        f"mofapy2, {count} factors": partial(PEERS["mofapy2"], k=count),
+        "mofapy2, its default 10": partial(PEERS["mofapy2"], k=10),
+        f"K = {count}, no evidence or predictor": partial(bare, k=count, assess=False),
         f"K = {count}": partial(ours, n_components=count),
         "auto": partial(ours, n_components="auto"),
     }

@@ -1,6 +1,6 @@
 """One view, in its own units, from the others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ _MAX_INPUTS, _SCORED_ROWS = 2 * _MAX_AXES, 2500
 # In units of the features' mean variance; the last predicts the mean.
 _PENALTIES = np.r_[np.logspace(-6, 2, 9), 1e9]
 _MAX_KNOTS, _ROWS_PER_KNOT = 7, 50
+_STRIP_VALUES = 2**14
 _LIGHT, _FILL_ROUNDS = 3, 8
 
 
@@ -100,18 +101,23 @@ class _Link:
     def __init__(self, t: np.ndarray, y: np.ndarray) -> None:
         n_knots = min(_MAX_KNOTS, len(t) // _ROWS_PER_KNOT)
         self.knots = np.quantile(t, np.linspace(0, 1, n_knots + 2)[1:-1], axis=0)
-        basis = self._basis(t)
-        counted = basis * ~np.isnan(y.T)[:, None]
-        gram = counted @ basis.mT + 1e-3 * np.eye(n_knots + 2)
-        self.weights = np.linalg.solve(gram, counted @ zero_gaps(y.T)[..., None])
+        self.weights = np.empty((t.shape[1], n_knots + 2, 1))
+        for strip, basis in self._bases(t):
+            targets = y[:, strip].T
+            counted = basis * ~np.isnan(targets)[:, None] if np.isnan(targets.sum()) else basis
+            gram = counted @ basis.mT + 1e-3 * np.eye(n_knots + 2)
+            self.weights[strip] = np.linalg.solve(gram, counted @ zero_gaps(targets)[..., None])
 
-    def _basis(self, t: np.ndarray) -> np.ndarray:
-        """(channels, terms, rows)."""
-        bends = [np.maximum(t - knot, 0).T for knot in self.knots]
-        return np.stack([np.ones_like(t.T), t.T, *bends], axis=1)
+    def _bases(self, t: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Strips of channels that stay in the cache, and their (channels, terms, rows) bases."""
+        step = max(1, _STRIP_VALUES // max(1, len(t)))
+        for strip in (slice(first, first + step) for first in range(0, t.shape[1], step)):
+            own = np.ascontiguousarray(t[:, strip].T)
+            bends = [np.maximum(own - knot[strip, None], 0) for knot in self.knots]
+            yield strip, np.stack([np.ones_like(own), own, *bends], axis=1)
 
     def __call__(self, t: np.ndarray) -> np.ndarray:
-        return (self.weights.mT @ self._basis(t))[:, 0].T
+        return np.vstack([(self.weights[s].mT @ basis)[:, 0] for s, basis in self._bases(t)]).T
 
 
 class _Regression:

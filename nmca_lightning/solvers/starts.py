@@ -37,6 +37,8 @@ _STRIP_CELLS = 2**19
 _WEAK_GAIN = 0.025
 # Of many views, so many choose the kind that all begin with.
 _JUDGED_VIEWS = 6
+# Later components are the noisier, and what is left of a distortion adds to them.
+_JUDGED_COMPONENTS = 5
 
 
 @dataclass(frozen=True)
@@ -216,7 +218,7 @@ def choose_starts(rows: Rows, n_components: int) -> list[Choice]:
         {kind: _summary(view, linearizer) for kind, linearizer in tried.items()}
         for view, (tried, _) in zip(views, candidates, strict=True)
     ]
-    contest, scores = _Contest(summaries, sample, n_components), []
+    contest, scores = _Contest(summaries, sample, min(n_components, _JUDGED_COMPONENTS)), []
     common = contest.common_kind()
     kinds = [common if common in own else "linear" for own in summaries]
     for index, own in enumerate(summaries):
