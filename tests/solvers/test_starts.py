@@ -1,5 +1,6 @@
 """The choice of each view's starting curve, and what is said about it."""
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -77,3 +78,14 @@ def test_normal_scores_are_those_of_the_known_cells_mid_ranks(seed, missing):
     known = np.sort(values[~np.isnan(values)])
     scores = Marginals(torch.from_numpy(values[None])).quantiles[1][0, : len(known)]
     np.testing.assert_allclose(scores, norm.ppf((rankdata(known) - 0.5) / len(known)), atol=1e-12)
+
+
+def test_raw_counts_get_curves_however_many_components_are_asked_for(real_data):
+    views = []
+    for name in ("rna", "adt"):
+        with h5py.File(real_data / "teaseq" / f"{name}.h5") as file:
+            views.append(file["matrix/data"][()].T.astype(float))
+    views[0] = views[0][:, np.log1p(views[0]).var(axis=0).argsort()[-2000:]]
+    train = np.random.default_rng(7000).permutation(1262) < 947
+    found = fit([view[train] for view in views], 9).transform([view[~train] for view in views])
+    assert np.corrcoef(found[0][:, 0], found[1][:, 0])[0, 1] > 0.9
