@@ -1,12 +1,24 @@
 """The networks that the paper uses on real data (section V-C)."""
 
+import torch
 from torch import Tensor, nn
 
 from nmca_lightning.encoders.base import Encoder, Shape
 
 _UNITS = 256
-# The paper gives no rate. This is PyTorch's default; at 0.1 the networks memorise the first U.
-_DROPOUT = 0.5
+
+
+class _HalfDropout(nn.Module):
+    """The paper gives no rate. This is PyTorch's default; at 0.1 the networks memorise the first U.
+
+    Each random number decides eight units. ``nn.Dropout`` would take half of a step's time.
+    """
+
+    def forward(self, units: Tensor) -> Tensor:
+        if not self.training:
+            return units
+        draws = units.new_empty(len(units), _UNITS // 8, dtype=torch.int64).random_(-(2**63), None)
+        return units * (draws.view(torch.uint8) & 2).to(units.dtype)
 
 
 class PaperNetworks(Encoder):
@@ -17,7 +29,7 @@ class PaperNetworks(Encoder):
             *(
                 layer
                 for n_inputs in (shape[0], _UNITS, _UNITS)
-                for layer in (nn.Linear(n_inputs, _UNITS), nn.ReLU(), nn.Dropout(_DROPOUT))
+                for layer in (nn.Linear(n_inputs, _UNITS), nn.ReLU(inplace=True), _HalfDropout())
             )
         )
 

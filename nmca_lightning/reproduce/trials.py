@@ -27,7 +27,7 @@ from nmca_lightning.training.trainers import fit_quietly
 
 Result = dict[str, Any]
 Embed = Callable[[list[Tensor]], list[Tensor]]
-_SEARCH_STEPS = 600
+_SEARCH_STEPS = 400
 
 
 @dataclass(frozen=True)
