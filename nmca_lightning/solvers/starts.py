@@ -95,8 +95,9 @@ def fixed_curves(kind: str, view: Tensor, rates: Tensor) -> Linearizer:
     return Linearizer(rates, curves, fit_factors(curves(compress(sample, rates))))
 
 
-def _few_sources(values: Tensor, factors: Factors) -> Factors | None:
-    """Fewer ``factors`` of (channels, rows) values, if a clear number of them is enough."""
+def _few_sources(values: Tensor, factors: Factors, fewest: int) -> Factors | None:
+    """Fewer ``factors`` of (channels, rows) values, if a clear number of them is enough. There are
+    at least ``fewest``, since each component needs a direction of its own."""
     if factors.loadings.shape[1] > (most := 2 * len(values) // 3):
         factors = fit_factors(values, most)
     gains = factors.gains(values)
@@ -104,7 +105,7 @@ def _few_sources(values: Tensor, factors: Factors) -> Factors | None:
     ahead = pad(gains[1:], (0, 1)).maximum(pad(gains[2:], (0, 2))[: len(gains)]).clamp_min(0)
     # The last source predicts far more than the next two factors, and leaves little to the rest.
     drops = (gains / (ahead + 0.01) * (totals > 0.8 * totals.max()))[:-1]
-    if len(gains) < 4 or totals.max() < 0.4:
+    if len(gains) < max(4, fewest) or totals.max() < 0.4:
         return None
     if drops.max() > 1.5:
         rank = int(drops.argmax()) + 1
@@ -114,10 +115,11 @@ def _few_sources(values: Tensor, factors: Factors) -> Factors | None:
     else:
         return None
     # Weak sources may follow, and leaving one out costs more than one factor too many.
-    return factors.leading(rank + int((ahead[rank - 1 :] > _WEAK_GAIN).cumprod(dim=0).sum()))
+    rank += int((ahead[rank - 1 :] > _WEAK_GAIN).cumprod(dim=0).sum())
+    return factors.leading(max(rank, fewest))
 
 
-def _candidates(view: Tensor) -> tuple[dict[str, Linearizer], dict[str, str]]:
+def _candidates(view: Tensor, n_components: int) -> tuple[dict[str, Linearizer], dict[str, str]]:
     """A (rows, channels) view's linearizers by kind, simplest first, and why others are lacking."""
     rates, not_tried = log_rates(view), {}
     if not rates.any():
@@ -129,7 +131,7 @@ def _candidates(view: Tensor) -> tuple[dict[str, Linearizer], dict[str, str]]:
     guesses = tried["ranks"].heights(view)
     if len(view) < MIN_ROWS:
         not_tried["sensor"] = f"it needs {MIN_ROWS} rows"
-    elif (factors := _few_sources(guesses, tried["ranks"].factors)) is None:
+    elif (factors := _few_sources(guesses, tried["ranks"].factors, n_components)) is None:
         not_tried["sensor"] = "the channels do not clearly outnumber their sources"
     else:
         sensors = fit_sensors(view.T.double(), guesses, factors, pieces=12)
@@ -213,7 +215,7 @@ def choose_starts(rows: Rows, n_components: int) -> list[Choice]:
     """
     sample, tuning = rows.sample(factor_rows(rows.row_values)), tuning_rows(rows)
     views = sample.take().views
-    candidates = [_candidates(view) for view in views]
+    candidates = [_candidates(view, n_components) for view in views]
     summaries = [
         {kind: _summary(view, linearizer) for kind, linearizer in tried.items()}
         for view, (tried, _) in zip(views, candidates, strict=True)

@@ -83,3 +83,11 @@ def test_the_model_survives_a_checkpoint(array, tmp_path):
     model, _, fresh, *_ = array
     model.model_.save(tmp_path / "model.ckpt")
     np.testing.assert_allclose(load(tmp_path / "model.ckpt").shared(fresh), model.shared(fresh))
+
+
+def test_more_components_than_sources_leave_the_shared_ones_whole():
+    views, shared, limit = sensors((40, 40), 3)
+    train, fresh = halves(views, N_TRAIN)
+    model = fit(train, 10)
+    assert kinds(model) == ["sensor", "sensor"]
+    assert dist(model.shared(fresh)[:, :2], shared) < 1.5 * limit
