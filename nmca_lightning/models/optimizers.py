@@ -44,7 +44,7 @@ def configure(model: Any) -> Any:
         optimizer = model.optimizer(groups)
     if model.device.type == "cpu":
         # Each step would otherwise look for a GPU's driver, which costs a tenth of a fast one.
-        optimizer._accelerator_graph_capture_health_check = lambda: None
+        vars(optimizer)["_accelerator_graph_capture_health_check"] = lambda: None
     for group, own in zip(optimizer.param_groups, _groups(model), strict=True):
         # The base rate travels with the optimiser's state, whatever a scheduler does to "lr".
         group["given_lr"] = group["lr"]
