@@ -75,7 +75,19 @@ _CHANNELS = {
 }
 _DEFAULTS = {name: Method(name.upper(), name) for name in ("dcca", "dccae", "dgcca")}
 FACES = {"paper": _PAPER_MLP, **_OURS, **_DEFAULTS, **_SOLVED, **_CHANNELS}
+
+
+def _searched(model: str, batch_size: int, **options: Any) -> Method:
+    """The winner of ``python -m benchmarks training search``."""
+    return Method(model.upper(), model, options, data={"batch_size": batch_size})
+
+
 DIGITS = FACES | {
+    "dcca": _searched("dcca", 256, hidden=[512], learning_rate=1e-3, input_noise=0.25),
+    "dccae": _searched("dccae", 64, weight_decay=0.05, reconstruction_weight=0.03, input_noise=0.5),
+    "dgcca": _searched(
+        "dgcca", 64, dropout=0.1, learning_rate=1e-3, weight_decay=0.05, input_noise=0.5
+    ),
     "paper": replace(
         _PAPER_MLP,
         trainer={"max_steps": 2000},
