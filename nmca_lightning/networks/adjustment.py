@@ -14,11 +14,11 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.networks.depth import size_factors
 from nmca_lightning.networks.fitted import Fitted, filled
 from nmca_lightning.networks.record import Record
-from nmca_lightning.numerics.linalg import principal_axes
+from nmca_lightning.numerics.linalg import leading_axes, principal_axes
 
 # Rows and values on which an adjustment is fitted.
 _MOST_ROWS, _MOST_VALUES = 50_000, 2**25
-_MOST_KNOTS, _LINK_DEGREE, _MOST_OFFSET_AXES = 12, 4, 64
+_MOST_KNOTS, _LINK_DEGREE, _MOST_AXES = 12, 4, 64
 # Whole numbers that repeat this often may be codes, so each value also gets a term of its own.
 _ROWS_PER_CODE = 5
 _ROWS_PER_PRODUCT = 50
@@ -99,6 +99,25 @@ def _powers(index: Tensor) -> Tensor:
     return torch.linalg.vander(index.T, N=_LINK_DEGREE + 1)
 
 
+def _gains(guess: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The leading axes of (rows, channels) values, and how far a guess of them holds along each
+    and, last, in all other directions.
+
+    A guess that is made channel by channel also points where the values do not vary. Taking it
+    away would leave a pure function of the covariates there, which all views would share.
+    """
+    axes = leading_axes(values, min(_MOST_AXES, *values.shape))[1]
+    along, wanted = guess @ axes, values @ axes
+    rest = guess - along @ axes.T
+    products = torch.cat([(along * wanted).sum(dim=0), (rest * values).sum()[None]])
+    squares = torch.cat([along.square().sum(dim=0), rest.square().sum()[None]])
+    return axes, (products / squares.clamp_min(1e-12)).clamp(0, 1)
+
+
+def _damped(guess: Tensor, axes: Tensor, gains: Tensor) -> Tensor:
+    return guess * gains[-1] + (guess @ axes * (gains[:-1] - gains[-1])) @ axes.T
+
+
 class ViewAdjustment(Fitted):
     """What a view's (rows, features) are expected to be, given each row's covariates and group.
 
@@ -108,7 +127,8 @@ class ViewAdjustment(Fitted):
     """
 
     def __init__(self) -> None:
-        names = ("slopes", "limits", "link", "groups", "offsets", "classifier", "prior")
+        names = ["slopes", "limits", "link", "axes", "gains"]
+        names += ["groups", "offsets", "classifier", "prior"]
         super().__init__(**{name: filled(0, 0) for name in names})
 
     def _from_covariates(self, terms: Tensor) -> Tensor:
@@ -120,7 +140,7 @@ class ViewAdjustment(Fitted):
         link = torch.zeros_like(index)
         for coefficients in self["link"][..., 0].T.flip(0):
             link = torch.addcmul(coefficients, link, index)
-        return additive + link
+        return additive + _damped(link, self["axes"], self["gains"])
 
     def fit(self, values: Tensor, terms: Tensor, groups: Tensor | None) -> None:
         gram = terms.T @ terms + 0.05 * torch.eye(terms.shape[1])
@@ -130,7 +150,8 @@ class ViewAdjustment(Fitted):
         powers = _powers((2 * additive - low - high) / (high - low).clamp_min(1e-12))
         gram = powers.mT @ powers + 1e-3 * torch.eye(_LINK_DEGREE + 1)
         link = torch.linalg.solve(gram, powers.mT @ (values - additive).T[..., None])
-        self.set(slopes=slopes, limits=torch.stack([low, high]), link=link)
+        axes, gains = _gains((powers @ link)[..., 0].T, values - additive)
+        self.set(slopes=slopes, limits=torch.stack([low, high]), link=link, axes=axes, gains=gains)
         if groups is not None:
             self._fit_offsets(values - self._from_covariates(terms), groups)
 
@@ -143,8 +164,9 @@ class ViewAdjustment(Fitted):
         # A small group's mean is mostly its rows' own signal, so it is shrunk as a random effect.
         between = (means.square() - variances / sizes).mean(dim=0).relu()
         offsets = means * between / (between + variances / sizes)
+        offsets = _damped(offsets, *_gains(offsets[own], values))
         # Linear discriminant analysis, on the axes along which the offsets differ.
-        axes = torch.linalg.svd(offsets / variances.sqrt(), False).Vh[:_MOST_OFFSET_AXES].T
+        axes = torch.linalg.svd(offsets / variances.sqrt(), False).Vh[:_MOST_AXES].T
         axes = axes / variances.sqrt()[:, None]
         spreads, turn = principal_axes((within @ axes).T.cov().reshape(axes.shape[1], -1))
         white = axes @ turn / (spreads + 1e-3).sqrt()
