@@ -80,11 +80,16 @@ class Sensors:
 
     def infer(self, values: Tensor, guesses: Tensor) -> Tensor:
         """(rank, rows) the likeliest factors, starting from a guess of each cell's mixture."""
+        width, rank = self.factors.loadings.shape
+        if rank > width and not torch.compiler.is_exporting():
+            # One view of a joint model sees only as many factors as it has channels.
+            axes, seen = torch.linalg.qr(self.factors.loadings.T)
+            fewer = replace(self, factors=replace(self.factors, loadings=seen.T))
+            return axes @ fewer.infer(values, guesses)
         guesses = guesses.nan_to_num(0).clamp(-2 * _REACH, 2 * _REACH)
         precision = self.linearized(values, guesses)[0]
         # A guess is the less sure the further out it lies.
         precision = precision / (1 + precision * (guesses / 10).square())
-        width, rank = self.factors.loadings.shape
         # Spare channels average out the errors of the guesses, which leaves less to correct.
         n_steps = min(5, -(-8 * rank // width))
         return self.refine(

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning import Trainer
@@ -22,6 +23,7 @@ from nmca_lightning.evidence.design import find_design
 from nmca_lightning.evidence.plan import plan_folds
 from nmca_lightning.models import CCA
 from nmca_lightning.models.catalog import MODELS
+from nmca_lightning.networks.adjustment import ViewAdjustment
 from nmca_lightning.views import pair_views
 
 
@@ -187,6 +189,19 @@ def test_views_that_share_only_covariates_give_nothing(form):
     views = [np.exp(view / 6) for view in views]
     assert auto(views, "spline").n_components_ > 1
     assert auto(views, "spline", covariates=form(covariates)).n_components_ == 0
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 999), width=st.sampled_from([6, 90]), by_group=st.booleans())
+def test_an_adjustment_gives_a_view_no_new_direction(seed, width, by_group):
+    rng = np.random.default_rng(seed)
+    age, groups = rng.uniform(-1, 1, (200, 1)), rng.integers(40, size=200)
+    sources = np.c_[age**2, age, rng.normal(size=(40, 1))[groups]] + rng.normal(size=(200, 3))
+    values = torch.from_numpy(sources @ rng.normal(size=(3, width)))
+    terms, groups = torch.from_numpy(np.c_[age**0, age]), torch.from_numpy(groups).double()
+    adjustment = ViewAdjustment()
+    adjustment.fit(values, terms, groups if by_group else None)
+    assert np.linalg.matrix_rank(adjustment(values, terms, groups[:, None]), 1e-6) == 3
 
 
 def test_covariates_reach_a_trainer():
