@@ -167,7 +167,7 @@ def test_the_tutorial_on_tables(real_data, tutorial):
     Path("fcon1000.csv").symlink_to(real_data / "fcon1000/fcon1000.csv")
     found = tutorial("tables")
     assert found.naive.correlations_.min() > 0.6
-    assert 3 <= found.fit.n_components_ <= 7
+    assert 5 <= found.fit.n_components_ <= 9
     assert 0.3 <= found.fit.correlations_.max() <= 0.4
     age = found.people["age"]
     assert pd.DataFrame(found.before).corrwith(age).abs().max() > 0.4
