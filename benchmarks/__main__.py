@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from importlib import import_module
 
 TOPICS = {
@@ -27,6 +28,10 @@ def main() -> None:
     # The numerical libraries read this as they load.
     os.environ["OMP_NUM_THREADS"] = str(given.threads)
     sys.stdout.reconfigure(line_buffering=True)
+
+    # Workers read the filters from the environment.
+    os.environ["PYTHONWARNINGS"] = "ignore::UserWarning"
+    warnings.simplefilter("ignore", UserWarning)
 
     from jsonargparse import auto_cli
 

@@ -1,7 +1,6 @@
 """False alarms on unrelated views, the choice of K on planted ones, and real data."""
 
 import io
-import logging
 from collections import Counter
 from contextlib import redirect_stdout
 from itertools import cycle, islice, product
@@ -124,7 +123,6 @@ def auto(views, model="spline", **given):
 
 def cases_of(kinds, only, cases, seed, strength):
     """Each kind's name and draws."""
-    logging.disable(logging.WARNING)
     for name, draw in kinds.items():
         if not only or name in only:
             key = [seed, *name.encode()]
@@ -235,7 +233,6 @@ def power(cases: int = 100, model: str = "spline", seed: int = 1000):
 
 def studies(root: Path, cases: int = 10, seed: int = 1000):
     """root/mmreg, root/infant_gut in two orders, and root/fcon1000 with its covariates."""
-    logging.disable(logging.WARNING)
     rng, table = np.random.default_rng(seed), pd.read_csv(root / "mmreg" / "mmreg.csv").to_numpy()
     fit = auto([table[:, :3], table[:, 3:]])
     print(

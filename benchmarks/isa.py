@@ -1,6 +1,5 @@
 """ISA's accuracy, its behaviour on untidy data and recordings, and its speed."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,6 @@ from nmca_lightning.progress import Progress
 
 
 def _fit(data: np.ndarray, seed: int, **options: int | None) -> ISA:
-    logging.getLogger("nmca_lightning").setLevel(logging.ERROR)
     return ISA(random_state=seed, progress=False, **options).fit(data)
 
 

@@ -1,6 +1,5 @@
 """Reading and writing files, beside the bare library calls and as rows grow."""
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -204,7 +203,6 @@ SCALING: dict[str, list[tuple[Callable[[Path, int], Cases], tuple[int, ...]]]] =
 
 def scaling(tasks: tuple[str, ...] = tuple(SCALING), share: float = 1):
     """Best milliseconds as rows grow, and the worst growth. ``share`` scales the rows."""
-    logging.disable(logging.WARNING)
     for cases, sizes in (entry for task in tasks for entry in SCALING[task]):
         times, counts = defaultdict(list), [max(min(n, 1000), round(n * share)) for n in sizes]
         for n_rows in counts:

@@ -1,7 +1,6 @@
 """What a fit says about its views and channels, beside planted truth and other packages."""
 
 import io
-import logging
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -15,8 +14,6 @@ from scipy.stats import zscore
 from benchmarks.common import heading, row, timed
 from benchmarks.simulated import SENSORS
 from nmca_lightning import SharedComponents, read_views
-
-logging.getLogger("nmca_lightning").setLevel(logging.ERROR)
 
 
 def distorted(view):

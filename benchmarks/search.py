@@ -5,8 +5,8 @@ from statistics import fmean
 from sklearn.model_selection import ParameterSampler
 
 from benchmarks.common import heading, row
+from nmca_lightning._reproduce.trials import Trial, fit_trial, score_digits
 from nmca_lightning.datamodules import Digits
-from nmca_lightning.reproduce.trials import Trial, fit_trial, score_digits
 
 SPACE = {
     "learning_rate": [1e-3, 3e-3],

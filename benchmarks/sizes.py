@@ -1,7 +1,5 @@
 """The command ``speed sizes``: the default call on large inputs, against one randomized SVD."""
 
-import logging
-
 import numpy as np
 from scipy import sparse
 from sklearn.utils.extmath import randomized_svd
@@ -65,7 +63,6 @@ def unit(views):
 
 
 def measure(views, fresh, sources):
-    logging.disable(logging.WARNING)
     before = peak_mebibytes()
     fit, seconds = timed(SharedComponents("auto", progress=False).fit, views)
     found = dist(fit.shared(fresh)[:, :K], sources) if fit.n_components_ >= K else 1.0
@@ -111,7 +108,6 @@ def _seconds(feature, n_rows, width, n_views, seed):
 
 def growth(features: tuple[str, ...] = tuple(FEATURES), seed: int = 1000):
     """How much longer a fit of 2,000 rows of two 16-channel views takes with ten times as many."""
-    logging.disable(logging.WARNING)
     heading("Feature", "CPU s", "Rows", "Channels", "Views")
     for name in features:
         base = min(_seconds(name, 2000, 16, 2, seed) for _ in range(2))

@@ -1,7 +1,6 @@
 """Steps, fits and whole commands, each beside a plain baseline in the same run."""
 
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -109,7 +108,6 @@ def analyze(rows: int = 2000, digits: bool = True):
 
 def mofa(root: Path, splits: int = 3, first_seed: int = 7000):
     """CPU seconds and test correlation on TEA-seq's 2,000 most variable genes and 46 proteins."""
-    logging.disable(logging.WARNING)
     study = STUDIES["teaseq2000"](root)
     n_rows, count = len(study.views[0]), study.n_components
 

@@ -8,9 +8,9 @@ __version__ = "0.1.0"
 # Resolved on first use, so that importing the package does not wait for torch.
 _HOMES: dict[str, str] = {
     "ISA": "isa.estimator",
-    "SharedComponents": "estimator",
+    "SharedComponents": "_estimator",
     "load": "models.catalog",
-    "read_views": "readers",
+    "read_views": "_readers",
 }
 
 

@@ -1,4 +1,4 @@
-"""Faults that the user can put right. The command line prints them without a traceback."""
+"""Faults and doubts that the user can put right. The command line prints each as one line."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class CollapseError(InputError):
     """The views' embeddings span fewer directions than there are components."""
+
+
+class DataWarning(UserWarning):
+    """Something about the user's data that was left out, inferred or found doubtful."""

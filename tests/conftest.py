@@ -2,6 +2,7 @@ import io
 import os
 import shlex
 import sys
+import warnings
 from pathlib import Path
 from threading import Event
 
@@ -11,6 +12,7 @@ from hypothesis import settings
 
 from nmca_lightning import progress
 from nmca_lightning.cli.main import main
+from nmca_lightning.errors import DataWarning
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -26,6 +28,22 @@ def scratch_folder_and_seed(tmp_path, monkeypatch):
 def no_progress(monkeypatch):
     """What a test prints must not depend on how busy the machine is."""
     monkeypatch.setattr(progress, "_DELAY", 3600)
+
+
+class Told:
+    def __init__(self, caught):
+        self.caught, self.clear = caught, caught.clear
+
+    @property
+    def text(self):
+        return "\n".join(str(w.message) for w in self.caught if w.category is DataWarning)
+
+
+@pytest.fixture
+def told():
+    """The warnings about the data, so far in this test."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield Told(caught)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from nmca_lightning import ISA, SharedComponents, load, read_views
-from nmca_lightning.data.streams import Stream
+from nmca_lightning._data.streams import Stream
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.catalog import MODELS
 from nmca_lightning.views import pair_views
@@ -67,7 +67,7 @@ def test_each_component_rises_with_the_channel_that_follows_it_best(fitted, view
     assert (covariances.max(axis=0) > -covariances.min(axis=0)).all()
 
 
-def test_an_assessed_clone_refits_identically_and_leaves_no_trace(fitted, views, capfd, caplog):
+def test_an_assessed_clone_refits_identically_and_leaves_no_trace(fitted, views, capfd, told):
     twin, state = clone(fitted).set_params(assess=True), torch.get_rng_state()
     with pytest.raises(NotFittedError):
         twin.transform(views)
@@ -81,7 +81,7 @@ def test_an_assessed_clone_refits_identically_and_leaves_no_trace(fitted, views,
     assert views[0][:3].tobytes() not in pickle.dumps(twin)
     assert_array_equal(np.hstack(views), np.hstack(make_views()))
     assert torch.equal(torch.get_rng_state(), state)
-    assert (*capfd.readouterr(), caplog.text) == ("", "", "")
+    assert (*capfd.readouterr(), told.text) == ("", "", "")
     assert not [str(warning.message) for warning in caught]
     assert not list(Path().iterdir())
 

@@ -9,14 +9,14 @@ from scipy.signal import lfilter
 from sklearn.model_selection import KFold
 
 from nmca_lightning import SharedComponents, load
-from nmca_lightning.data.lags import with_lags
-from nmca_lightning.data.rows import paired_rows
+from nmca_lightning._data.lags import with_lags
+from nmca_lightning._data.rows import paired_rows
+from nmca_lightning._numerics.lagged import LaggedMoments
 from nmca_lightning.datamodules import ArrayViews, MNEViews
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence.design import find_design
 from nmca_lightning.evidence.plan import plan_folds
 from nmca_lightning.models import CCA, NMCA
-from nmca_lightning.numerics.lagged import LaggedMoments
 from nmca_lightning.solvers.lagged import fit_lagged
 from nmca_lightning.solvers.linear import fit_linear
 from nmca_lightning.views import pair_views

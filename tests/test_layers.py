@@ -13,12 +13,12 @@ LAYERS = {name: int(layer) for layer, names in TABLE for name in re.findall(r"`(
 PARTS = {
     path.stem: "".join(file.read_text("utf-8") for file in [*path.rglob("*.py")] or [path])
     for path in (ROOT / "nmca_lightning").iterdir()
-    if not path.name.startswith("_") and (path.suffix == ".py" or (path / "__init__.py").exists())
+    if not path.name.startswith("__") and (path.suffix == ".py" or (path / "__init__.py").exists())
 }
 
 
 @pytest.mark.parametrize("name", PARTS)
 def test_a_package_imports_only_from_earlier_layers(name):
-    used = set(re.findall(r"from nmca_lightning(?:\.| import )([a-z]\w+)", PARTS[name])) - {name}
+    used = set(re.findall(r"from nmca_lightning(?:\.| import )(_?[a-z]\w+)", PARTS[name])) - {name}
     assert not {other for other in used if LAYERS[other] >= LAYERS[name]}
-    assert LAYERS[name] >= 6 or not re.search(r"(from|import) lightning", PARTS[name])
+    assert LAYERS[name] >= 7 or not re.search(r"(from|import) lightning", PARTS[name])

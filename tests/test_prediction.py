@@ -7,11 +7,11 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
 
 from nmca_lightning import SharedComponents
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._inspection.loadings import loadings
+from nmca_lightning._inspection.prediction import ViewPredictor
+from nmca_lightning._numerics.columns import column_correlations
 from nmca_lightning.errors import InputError
-from nmca_lightning.inspection.loadings import loadings
-from nmca_lightning.numerics.columns import column_correlations
-from nmca_lightning.prediction import ViewPredictor
 from nmca_lightning.views import pair_views
 
 

@@ -174,11 +174,11 @@ def test_the_order_of_named_channels_does_not_matter(fit, order):
     assert_array_equal(fit.shared([shuffled, second]), fit.shared([first, second]))
 
 
-def test_scores_keep_their_scale_when_half_the_channels_are_absent(fit, caplog):
+def test_scores_keep_their_scale_when_half_the_channels_are_absent(fit, told):
     first, _ = planted()[0]
     whole, half = (fit.transform([own, None])[0] for own in (first, first.iloc[:, ::2]))
     assert half.std() == pytest.approx(whole.std(), rel=0.1)
-    assert "lacks 15 of the model's 30 channels" in caplog.text
+    assert "lacks 15 of the model's 30 channels" in told.text
 
 
 def test_views_are_told_by_their_channels(fit):
@@ -188,14 +188,14 @@ def test_views_are_told_by_their_channels(fit):
         fit.shared([second, first])
 
 
-def test_rows_far_outside_the_training_range_are_named(fit, caplog):
+def test_rows_far_outside_the_training_range_are_named(fit, told):
     first, second = (view.rename(lambda row: f"s{row}") for view in planted(seed=0)[0])
     fit.shared([first, second])
-    assert "far outside" not in caplog.text
+    assert "far outside" not in told.text
     second.loc[["s7", "s9"]] *= 100
     fit.shared([first, second])
-    assert "2 of 600 rows of view1 lie far outside" in caplog.text
-    assert "'s7', 's9'" in caplog.text
+    assert "2 of 600 rows of view1 lie far outside" in told.text
+    assert "'s7', 's9'" in told.text
 
 
 def test_predicted_counts_are_not_negative():

@@ -6,7 +6,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from nmca_lightning.inspection.figures import model_figures
+from nmca_lightning._inspection.figures import model_figures
 from nmca_lightning.plots.layout import quiet_fonts
 
 _MOST_VALUES = 2**19

@@ -1,12 +1,9 @@
 """``nmca analyze``."""
 
 import json
-import logging
 import shlex
 import sys
 from argparse import ArgumentError
-from collections.abc import Iterator
-from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,15 +12,16 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 from lightning import Trainer
 
+from nmca_lightning._estimator import SharedComponents
+from nmca_lightning._notices import noting
+from nmca_lightning._readers.meeg import is_recording
+from nmca_lightning._readers.source import Source
 from nmca_lightning.datamodules import FileViews, MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
-from nmca_lightning.estimator import SharedComponents
 from nmca_lightning.isa.estimator import ISA
 from nmca_lightning.models.catalog import model_class
 from nmca_lightning.outputs.atomic import check_free
 from nmca_lightning.progress import Progress
-from nmca_lightning.readers.meeg import is_recording
-from nmca_lightning.readers.source import Source
 from nmca_lightning.report import FILES, Analysis, write_results
 from nmca_lightning.report.folder import annotated_names
 
@@ -118,25 +116,6 @@ def _estimator(config: Namespace) -> SharedComponents:
     return SharedComponents(**options, model=model, isa=isa if unmixes else False, predictor=False)
 
 
-@contextmanager
-def _noting() -> Iterator[list[str]]:
-    """Print each of the package's notices once, and keep it for the report."""
-    notes: list[str] = []
-
-    def is_new(record: logging.LogRecord) -> bool:
-        if record.getMessage() in notes:
-            return False
-        notes.append(record.getMessage())
-        return True
-
-    logger = logging.getLogger("nmca_lightning")
-    logger.addFilter(is_new)
-    try:
-        yield notes
-    finally:
-        logger.removeFilter(is_new)
-
-
 def run() -> None:
     arguments = sys.argv[2:]
     if any(word.startswith(("--data", "--model")) for word in arguments):
@@ -157,7 +136,7 @@ def run() -> None:
         **_options(config, SharedComponents),
         **reading,
     }
-    with _noting() as notes:
+    with noting() as notes:
         if reader is None:
             source = resolve_name(config.data.class_path)(**config.data.get("init_args", {}))
         else:

@@ -4,13 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
+from nmca_lightning._reproduce.plan import Schedule
+from nmca_lightning._reproduce.render import composite_curves, markdown
+from nmca_lightning._reproduce.runner import run_plan
+from nmca_lightning._reproduce.store import Store
+from nmca_lightning._reproduce.tables import TABLES
 from nmca_lightning.errors import InputError
 from nmca_lightning.outputs.atomic import atomic_write
-from nmca_lightning.reproduce.plan import Schedule
-from nmca_lightning.reproduce.render import composite_curves, markdown
-from nmca_lightning.reproduce.runner import run_plan
-from nmca_lightning.reproduce.store import Store
-from nmca_lightning.reproduce.tables import TABLES
 
 _QUICK_STEPS = 100
 _NUMERALS = ["i", "ii", "iii", "iv", "v", "vi", "vii"]

@@ -19,6 +19,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from nmca_lightning._notices import notify, noting
 from nmca_lightning.callbacks import ComponentWriter, StatusLine
 from nmca_lightning.datamodules.feed import as_batch
 from nmca_lightning.encoders.registry import plugins
@@ -27,7 +28,6 @@ from nmca_lightning.models import GradientModel, MultiviewModel
 from nmca_lightning.models.catalog import MODELS, model_class, saved_class
 from nmca_lightning.models.checkpoints import KEY, read_checkpoint, rebuild
 from nmca_lightning.models.checks import check_trainer
-from nmca_lightning.notices import notify
 from nmca_lightning.outputs import TableWriter
 from nmca_lightning.progress import Progress
 from nmca_lightning.training import quiet_lightning
@@ -217,7 +217,7 @@ def run() -> None:
     # A class_path may name a module in the user's folder, as it can under `python -m`.
     sys.path.append(str(Path.cwd()))
     try:
-        with quiet_lightning():
+        with noting(), quiet_lightning():
             cli = MultiviewCLI(sys.argv[1])
             if cli.command in ("validate", "test"):
                 score = getattr(cli.trainer, cli.command)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nmca_lightning.data.lags import Lags
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning._data.lags import Lags
+from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.views import pair_views
 

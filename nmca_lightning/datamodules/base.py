@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from lightning import LightningDataModule
 
-from nmca_lightning.data.lags import Lags, apart_from, with_lags, without_lags
-from nmca_lightning.data.order import find_order
-from nmca_lightning.data.repeats import Repeats
-from nmca_lightning.data.rows import Rows, paired_rows
-from nmca_lightning.data.splits import Split, Splitter
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning._data.lags import Lags, apart_from, with_lags, without_lags
+from nmca_lightning._data.order import find_order
+from nmca_lightning._data.repeats import Repeats
+from nmca_lightning._data.rows import Rows, paired_rows
+from nmca_lightning._data.splits import Split, Splitter
+from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._predictor.record import Record
 from nmca_lightning.datamodules.batches import OrderedBatches, TrainingBatches
 from nmca_lightning.errors import InputError
-from nmca_lightning.networks.record import Record
 from nmca_lightning.views.alignment import align_views
 from nmca_lightning.views.gather import PairedViews
 

@@ -7,8 +7,8 @@ import numpy as np
 from lightning import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from nmca_lightning.data.rows import Batch, Rows
-from nmca_lightning.numerics.processes import Processes
+from nmca_lightning._data.rows import Batch, Rows
+from nmca_lightning._numerics.processes import Processes
 
 # Lightning validates and saves after each epoch, which would swamp an epoch of a few batches.
 MIN_EPOCH_BATCHES = 100

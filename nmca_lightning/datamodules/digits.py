@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nmca_lightning.data.splits import Split, Splitter
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning._data.splits import Split, Splitter
+from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.views import pair_views

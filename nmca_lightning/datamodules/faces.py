@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nmca_lightning.data.splits import Split, Splitter
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning._data.splits import Split, Splitter
+from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._readers.faces import CONDITIONS, TIMES, read_faces
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
-from nmca_lightning.readers.faces import CONDITIONS, TIMES, read_faces
 from nmca_lightning.views import pair_views
 from nmca_lightning.views.view import View
 

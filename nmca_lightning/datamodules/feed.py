@@ -11,13 +11,13 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from nmca_lightning.data.rows import Batch, Rows, Views
-from nmca_lightning.data.viewset import ViewSet, default_names
+from nmca_lightning._data.rows import Batch, Rows, Views
+from nmca_lightning._data.viewset import ViewSet, default_names
+from nmca_lightning._numerics.moments import present
+from nmca_lightning._numerics.processes import Processes
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.datamodules.batches import batch_hook, edits_batches
 from nmca_lightning.errors import InputError
-from nmca_lightning.numerics.moments import present
-from nmca_lightning.numerics.processes import Processes
 
 # Limits on what is kept of a loader: its values, and the rows of one that may never end.
 _MOST_VALUES, _MOST_STREAMED = 2**27, 100_000

@@ -3,10 +3,10 @@
 from functools import partial
 from pathlib import Path
 
-from nmca_lightning.data.lags import Lags
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning._data.lags import Lags
+from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._readers import read_views
 from nmca_lightning.datamodules.base import MultiviewDataModule
-from nmca_lightning.readers import read_views
 from nmca_lightning.views import pair_views
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nmca_lightning.data.lags import Lags
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning._data.lags import Lags
+from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._readers import read_views
+from nmca_lightning._readers.meeg import RecordingViews, is_recording, read_recordings
+from nmca_lightning._readers.source import Source
 from nmca_lightning.datamodules.base import MultiviewDataModule
-from nmca_lightning.readers import read_views
-from nmca_lightning.readers.meeg import RecordingViews, is_recording, read_recordings
-from nmca_lightning.readers.source import Source
 from nmca_lightning.views.gather import as_views
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.splits import Split, Splitter
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning._data.splits import Split, Splitter
+from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.views import pair_views

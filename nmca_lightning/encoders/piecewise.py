@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from nmca_lightning.numerics.linalg import sort_rows
+from nmca_lightning._numerics.linalg import sort_rows
 
 
 class _PiecewiseLinear(torch.autograd.Function):

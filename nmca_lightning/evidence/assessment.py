@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._predictor.predictor import CALIBRATION_ROWS
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence.candidates import Candidates, components_of, consensus, straight_lines
 from nmca_lightning.evidence.diagnostics import mark_components
@@ -14,7 +15,6 @@ from nmca_lightning.evidence.selection import Selection
 from nmca_lightning.evidence.significance import run_tests
 from nmca_lightning.models import CCA, MultiviewModel
 from nmca_lightning.models.spline_nmca import SplineNMCA
-from nmca_lightning.networks.predictor import CALIBRATION_ROWS
 
 # Values in a row beyond which the linear baseline would need gigabytes, as for large images.
 _WIDEST_BASELINE = 100_000

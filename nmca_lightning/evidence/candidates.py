@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.splits import means_by
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._data.splits import means_by
+from nmca_lightning._predictor.heads import with_new_heads
+from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.evidence.plan import MANY_ROWS, Plan
 from nmca_lightning.evidence.significance import Tests, either_way, run_tests
 from nmca_lightning.models import CCA, MultiviewModel, SplineNMCA
-from nmca_lightning.networks.heads import with_new_heads
-from nmca_lightning.networks.predictor import Predictor
 
 
 def has_cca_heads(kind: type[MultiviewModel]) -> bool:

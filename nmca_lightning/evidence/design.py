@@ -9,17 +9,17 @@ import torch
 from scipy.stats import f as snedecor
 from scipy.stats import rankdata
 
-from nmca_lightning.data.order import MANY_GROUPS, Explain, find_order, rank_signals
-from nmca_lightning.data.repeats import Repeats, near_copies, row_keys
-from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.splits import codes, means_by, sums_by
-from nmca_lightning.data.viewset import ViewSet, default_names
+from nmca_lightning._data.order import MANY_GROUPS, Explain, find_order, rank_signals
+from nmca_lightning._data.repeats import Repeats, near_copies, row_keys
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._data.splits import codes, means_by, sums_by
+from nmca_lightning._data.viewset import ViewSet, default_names
+from nmca_lightning._notices import notify
+from nmca_lightning._predictor.adjustment import covariate_terms, describe_covariates
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.evidence.plan import MANY_ROWS, Design, plan_folds
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL
 from nmca_lightning.evidence.significance import run_tests
-from nmca_lightning.networks.adjustment import covariate_terms, describe_covariates
-from nmca_lightning.notices import notify
 from nmca_lightning.solvers.linear import fit_linear
 
 _SCREENED_ROWS, _SCREENED_SIGNALS, _SCREENED_COMPONENTS = 4000, 48, 5

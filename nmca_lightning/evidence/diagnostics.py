@@ -5,7 +5,7 @@ from sklearn.cluster import DBSCAN, KMeans
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import PolynomialFeatures
 
-from nmca_lightning.data.splits import means_by
+from nmca_lightning._data.splits import means_by
 from nmca_lightning.evidence.candidates import consensus
 
 _FEW_SHARE, _FEWEST, _CARRIED = 0.01, 2, 0.5

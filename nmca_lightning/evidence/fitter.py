@@ -7,9 +7,9 @@ from typing import Any, cast
 import torch
 from lightning.pytorch.callbacks import Checkpoint, DeviceStatsMonitor, LearningRateMonitor
 
-from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.splits import Split
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._data.splits import Split
+from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.models import MultiviewModel, SplineNMCA
 from nmca_lightning.training.trainers import callbacks_in, fit_quietly

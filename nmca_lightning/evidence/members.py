@@ -4,7 +4,9 @@ import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.columns import column_correlations
+from nmca_lightning._predictor.predictor import CALIBRATION_ROWS, Predictor
 from nmca_lightning.evidence.candidates import (
     Candidates,
     components_of,
@@ -15,8 +17,6 @@ from nmca_lightning.evidence.candidates import (
 from nmca_lightning.evidence.result import FURTHER_LEVEL
 from nmca_lightning.evidence.significance import run_tests
 from nmca_lightning.models import MultiviewModel
-from nmca_lightning.networks.predictor import CALIBRATION_ROWS, Predictor
-from nmca_lightning.numerics.columns import column_correlations
 from nmca_lightning.solvers.linear import Directions, tuning_rows
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from nmca_lightning.data.lags import apart_from
-from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.splits import N_FOLDS, Splitter, codes
+from nmca_lightning._data.lags import apart_from
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._data.splits import N_FOLDS, Splitter, codes
+from nmca_lightning._predictor.adjustment import describe_covariates
 from nmca_lightning.errors import InputError
-from nmca_lightning.networks.adjustment import describe_covariates
 
 # Up to this many rows, the final model is fitted to all of them.
 MANY_ROWS = 20_000

@@ -7,14 +7,14 @@ from typing import Literal
 
 import numpy as np
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._notices import notify
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence.candidates import Candidates, has_cca_heads, straight_lines
 from nmca_lightning.evidence.fitter import Fitter
 from nmca_lightning.evidence.plan import MANY_ROWS, Design, Plan, plan_folds
 from nmca_lightning.evidence.result import FURTHER_LEVEL, LEVEL
 from nmca_lightning.models import MultiviewModel, SplineNMCA
-from nmca_lightning.notices import notify
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.search import curve_rows
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import t as student
 
-from nmca_lightning.data.order import autocorrelations
-from nmca_lightning.data.splits import means_by, sums_by
+from nmca_lightning._data.order import autocorrelations
+from nmca_lightning._data.splits import means_by, sums_by
 from nmca_lightning.evidence.plan import Plan
 from nmca_lightning.evidence.result import LEVEL
 

@@ -11,13 +11,13 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import check_array, check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from nmca_lightning._notices import notify
 from nmca_lightning.errors import InputError
 from nmca_lightning.isa.dependence import dependence_matrix
 from nmca_lightning.isa.preparation import above_noise, prepare, whiten
 from nmca_lightning.isa.refinement import whiten_groups
 from nmca_lightning.isa.search import Wanted, separate, stability
 from nmca_lightning.isa.signals import SEARCH_ROWS, Groups, consecutive, subsample
-from nmca_lightning.notices import notify
 from nmca_lightning.progress import Progress
 
 _MIN_ROWS, _ROWS_PER_COMPONENT, _BLOCK_ROWS = 10, 3, 4096

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from nmca_lightning.numerics.linalg import canonical_correlations, mean_pairwise
-from nmca_lightning.numerics.moments import spans
+from nmca_lightning._numerics.linalg import canonical_correlations, mean_pairwise
+from nmca_lightning._numerics.moments import spans
 
 
 def _merge(parts: Tensor) -> Tensor:

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from lightning import Callback, LightningModule
 
+from nmca_lightning._data.rows import Rows, Views
+from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._numerics.processes import ALONE
+from nmca_lightning._predictor import export
+from nmca_lightning._predictor.depth import rows_at_one_depth
+from nmca_lightning._predictor.predictor import Predictor
+from nmca_lightning._predictor.preparation import Preparation
+from nmca_lightning._predictor.record import Record
 from nmca_lightning.callbacks import Figures, Scores, Settings
-from nmca_lightning.data.rows import Rows, Views
-from nmca_lightning.data.viewset import ViewSet
 from nmca_lightning.datamodules.feed import Feed, as_batch
 from nmca_lightning.encoders.registry import per_view
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import checkpoints
 from nmca_lightning.models.checks import check_source, check_trainer, check_training_rows
-from nmca_lightning.networks import export
-from nmca_lightning.networks.depth import rows_at_one_depth
-from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.networks.preparation import Preparation
-from nmca_lightning.networks.record import Record
-from nmca_lightning.numerics.processes import ALONE
 from nmca_lightning.progress import Progress
 from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.pairing import check_row_counts

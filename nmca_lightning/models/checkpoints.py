@@ -12,9 +12,9 @@ import lightning
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from nmca_lightning._predictor.record import Record
 from nmca_lightning.encoders.registry import named_encoder
 from nmca_lightning.errors import InputError
-from nmca_lightning.networks.record import Record
 from nmca_lightning.outputs.atomic import atomic_write
 
 FORMAT_VERSION = 2

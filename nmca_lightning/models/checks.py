@@ -5,12 +5,12 @@ from contextlib import suppress
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._notices import notify
+from nmca_lightning._predictor.predictor import Predictor
+from nmca_lightning._predictor.record import Record, check_shapes
 from nmca_lightning.datamodules.feed import Feed
 from nmca_lightning.errors import InputError
-from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.networks.record import Record, check_shapes
-from nmca_lightning.notices import notify
 
 MIN_ROWS = 10
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")

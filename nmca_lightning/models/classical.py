@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.moments import present
+from nmca_lightning._predictor.depth import rows_at_one_depth
+from nmca_lightning._predictor.fitted import KernelFeatures
+from nmca_lightning._predictor.heads import fit_heads
 from nmca_lightning.encoders.registry import per_view
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
-from nmca_lightning.networks.depth import rows_at_one_depth
-from nmca_lightning.networks.fitted import KernelFeatures
-from nmca_lightning.networks.heads import fit_heads
-from nmca_lightning.numerics.moments import present
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.linear import Directions, RidgeChoice, fit_linear, fit_principal_axes
 from nmca_lightning.solvers.sparse import NSelected, checked_sizes

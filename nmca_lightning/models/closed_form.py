@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._predictor.predictor import CALIBRATION_ROWS
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
-from nmca_lightning.networks.predictor import CALIBRATION_ROWS
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.linear import Directions, fit_linear
 from nmca_lightning.solvers.sparse import fit_sparse

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from nmca_lightning.data.rows import Batch
+from nmca_lightning._data.rows import Batch
+from nmca_lightning._predictor.towers import Tower
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.encoding import Encoded
 from nmca_lightning.models.gradient import GradientModel
 from nmca_lightning.models.losses import cca_loss, gcca_loss
-from nmca_lightning.networks.towers import Tower
 
 
 class DCCA(GradientModel):

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.rows import Batch, Rows
+from nmca_lightning._data.rows import Batch, Rows
+from nmca_lightning._numerics.moments import present
+from nmca_lightning._numerics.processes import Processes
+from nmca_lightning._predictor.predictor import Predictor
+from nmca_lightning._predictor.preparation import Unscaled
+from nmca_lightning._predictor.record import check_shapes
+from nmca_lightning._predictor.towers import InputNoise
 from nmca_lightning.encoders.channelwise import apply_each
 from nmca_lightning.models.recipes import Recipe
-from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.networks.preparation import Unscaled
-from nmca_lightning.networks.record import check_shapes
-from nmca_lightning.networks.towers import InputNoise
-from nmca_lightning.numerics.moments import present
-from nmca_lightning.numerics.processes import Processes
 
 
 class Encoded(NamedTuple):

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor
 
-from nmca_lightning.data.rows import Batch
+from nmca_lightning._data.rows import Batch
+from nmca_lightning._predictor.towers import start_towers
 from nmca_lightning.datamodules.feed import as_batch
 from nmca_lightning.encoders.channelwise import apply_each
 from nmca_lightning.errors import InputError
@@ -19,7 +20,6 @@ from nmca_lightning.models.network_model import NetworkModel
 from nmca_lightning.models.recipes import choose_recipe
 from nmca_lightning.models.selection import Average, Best
 from nmca_lightning.models.warm_start import WarmStart
-from nmca_lightning.networks.towers import start_towers
 
 
 class GradientModel(NetworkModel):

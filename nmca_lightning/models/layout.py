@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from torch import nn
 
+from nmca_lightning._predictor.predictor import Predictor
+from nmca_lightning._predictor.preparation import Unscaled
+from nmca_lightning._predictor.towers import Tower
 from nmca_lightning.encoders import MLP, Channelwise
 from nmca_lightning.encoders.registry import Built, build_encoder, per_view
 from nmca_lightning.errors import InputError
-from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.networks.preparation import Unscaled
-from nmca_lightning.networks.towers import Tower
 
 # The usual names come first, or the command line would look for each among all torch's modules.
 Choice = Literal["auto", "channelwise", "mlp", "conv"] | nn.Module | str

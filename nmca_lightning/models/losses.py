@@ -6,9 +6,9 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from nmca_lightning.numerics.linalg import whiten_views
-from nmca_lightning.numerics.moments import spans
-from nmca_lightning.numerics.processes import ALONE, Processes
+from nmca_lightning._numerics.linalg import whiten_views
+from nmca_lightning._numerics.moments import spans
+from nmca_lightning._numerics.processes import ALONE, Processes
 
 # As a share of a view's mean variance. It keeps a batch with fewer rows than K solvable.
 BATCH_RIDGE = 1e-4

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.moments import blank_missing
+from nmca_lightning._predictor.depth import rows_at_one_depth
+from nmca_lightning._predictor.predictor import Predictor
+from nmca_lightning._predictor.preparation import Preparation, Unscaled
+from nmca_lightning._predictor.record import Record
+from nmca_lightning._predictor.towers import Tower, start_towers
 from nmca_lightning.encoders.registry import describe
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
@@ -14,12 +20,6 @@ from nmca_lightning.models.checkpoints import RECORD, plain
 from nmca_lightning.models.encoding import seeded
 from nmca_lightning.models.layout import Choice, Layout
 from nmca_lightning.models.warm_start import WarmStart, curves_start
-from nmca_lightning.networks.depth import rows_at_one_depth
-from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.networks.preparation import Preparation, Unscaled
-from nmca_lightning.networks.record import Record
-from nmca_lightning.networks.towers import Tower, start_towers
-from nmca_lightning.numerics.moments import blank_missing
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.linear import fit_linear
 

@@ -7,8 +7,10 @@ import torch
 from lightning import Callback
 from torch import Tensor
 
+from nmca_lightning._data.rows import Batch, Rows
+from nmca_lightning._predictor.preparation import Standardizer
+from nmca_lightning._predictor.towers import Tower
 from nmca_lightning.callbacks.procrustes import DEFAULT_PERIOD, ProcrustesUpdate
-from nmca_lightning.data.rows import Batch, Rows
 from nmca_lightning.datamodules.feed import as_batch
 from nmca_lightning.encoders import MLP
 from nmca_lightning.models.base import ViewShapes
@@ -23,8 +25,6 @@ from nmca_lightning.models.target import (
     snapshot,
 )
 from nmca_lightning.models.warm_start import WarmStart, fit_kernel, spline_start
-from nmca_lightning.networks.preparation import Standardizer
-from nmca_lightning.networks.towers import Tower
 from nmca_lightning.progress import Progress
 
 

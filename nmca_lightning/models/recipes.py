@@ -6,9 +6,9 @@ from math import inf
 from statistics import fmean
 from typing import Any
 
+from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning.encoders import MLP
 from nmca_lightning.errors import InputError
-from nmca_lightning.networks.predictor import Predictor
 
 # With more rows a channel than this, input noise only hides faint shared directions.
 _SCARCE_ROWS_PER_CHANNEL = 12

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.linalg import component_correlations
+from nmca_lightning._numerics.moments import ViewMoments
+from nmca_lightning._numerics.processes import Processes
+from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning.errors import CollapseError
-from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.numerics.linalg import component_correlations
-from nmca_lightning.numerics.moments import ViewMoments
-from nmca_lightning.numerics.processes import Processes
 from nmca_lightning.solvers.linear import Directions, RidgePath
 from nmca_lightning.solvers.robust import robust_residuals
 

@@ -7,15 +7,15 @@ from functools import partial
 
 from torch import Tensor
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._predictor.depth import rows_at_one_depth
+from nmca_lightning._predictor.heads import fit_heads
+from nmca_lightning._predictor.predictor import Predictor
+from nmca_lightning._predictor.preparation import Preparation, Standardizer
+from nmca_lightning._predictor.windows import WindowCurves
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
-from nmca_lightning.networks.depth import rows_at_one_depth
-from nmca_lightning.networks.heads import fit_heads
-from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.networks.preparation import Preparation, Standardizer
-from nmca_lightning.networks.windows import WindowCurves
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.curves import SplineFit, fit_spline
 from nmca_lightning.solvers.factors import factor_rows

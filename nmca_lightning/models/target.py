@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.rows import Batch, Rows
-from nmca_lightning.networks.predictor import Predictor
-from nmca_lightning.numerics.moments import blank_missing
-from nmca_lightning.numerics.processes import Processes
+from nmca_lightning._data.rows import Batch, Rows
+from nmca_lightning._numerics.moments import blank_missing
+from nmca_lightning._numerics.processes import Processes
+from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning.solvers.linear import Directions
 from nmca_lightning.solvers.procrustes import procrustes_map, solve_procrustes
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning.models.classical import KCCA, LANDMARKS
 from nmca_lightning.models.spline_nmca import fit_curves
-from nmca_lightning.networks.predictor import Predictor
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.linear import Directions, tuning_rows
 from nmca_lightning.solvers.procrustes import solve_procrustes

@@ -10,8 +10,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from nmca_lightning.notices import percentage
-from nmca_lightning.numerics.columns import Scale, known_mean
+from nmca_lightning._notices import percentage
+from nmca_lightning._numerics.columns import Scale, known_mean
 from nmca_lightning.plots.layout import (
     MAX_COMPONENTS,
     add_legend,

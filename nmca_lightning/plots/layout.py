@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from nmca_lightning.notices import shortened
+from nmca_lightning._notices import shortened
 
 # Figures with a panel for each component show the first so many.
 MAX_COMPONENTS = 12

@@ -11,14 +11,14 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from nmca_lightning import __version__
-from nmca_lightning.data.rows import paired_rows
+from nmca_lightning._data.rows import paired_rows
+from nmca_lightning._estimator import SharedComponents
+from nmca_lightning._inspection.association import variance_explained_by
+from nmca_lightning._inspection.loadings import bounded, flat_arrays
+from nmca_lightning._numerics.columns import column_correlations
 from nmca_lightning.datamodules import MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
-from nmca_lightning.estimator import SharedComponents
 from nmca_lightning.evidence import theory_conditions
-from nmca_lightning.inspection.association import variance_explained_by
-from nmca_lightning.inspection.loadings import bounded, flat_arrays
-from nmca_lightning.numerics.columns import column_correlations
 from nmca_lightning.plots.layout import channel_label
 from nmca_lightning.report.verdict import verdict
 

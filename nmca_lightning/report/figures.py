@@ -8,9 +8,9 @@ import torch
 from matplotlib.figure import Figure
 
 from nmca_lightning import plots
-from nmca_lightning.inspection.figures import model_figures
-from nmca_lightning.inspection.loadings import bounded
-from nmca_lightning.numerics.columns import column_correlations
+from nmca_lightning._inspection.figures import model_figures
+from nmca_lightning._inspection.loadings import bounded
+from nmca_lightning._numerics.columns import column_correlations
 from nmca_lightning.report.analysis import Analysis
 
 _DRAWN_ROWS = 2000

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
+from nmca_lightning._readers.annotated import edited_copy
 from nmca_lightning.outputs import TableWriter
 from nmca_lightning.outputs.atomic import atomic_write
 from nmca_lightning.outputs.tables import csv_header, csv_lines
 from nmca_lightning.plots.layout import channel_label
 from nmca_lightning.progress import Progress
-from nmca_lightning.readers.annotated import edited_copy
 from nmca_lightning.report.analysis import Analysis
 from nmca_lightning.report.page import render_page
 

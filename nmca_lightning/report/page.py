@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from nmca_lightning._notices import percentage
 from nmca_lightning.evidence import LEVEL
-from nmca_lightning.notices import percentage
 from nmca_lightning.plots.layout import MAX_COMPONENTS, quiet_fonts, short_name
 from nmca_lightning.progress import Progress
 from nmca_lightning.report.analysis import Analysis

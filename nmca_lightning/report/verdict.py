@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+from nmca_lightning._notices import percentage
 from nmca_lightning.evidence import LEVEL
-from nmca_lightning.notices import percentage
 
 # Beyond these a component shares a quarter of its variance with an EOG or ECG channel, or
 # a fifth of it does not come back in a refit.

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from nmca_lightning.data.rows import Rows
-from nmca_lightning.numerics.linalg import component_correlations
-from nmca_lightning.numerics.splines import DEGREE
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.linalg import component_correlations
+from nmca_lightning._numerics.splines import DEGREE
 from nmca_lightning.solvers.linear import Directions, LinearFit, fit_linear
 from nmca_lightning.solvers.linearizer import FEW_PIECES, Linearizer, linearize
 from nmca_lightning.solvers.robust import beats

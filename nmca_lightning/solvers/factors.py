@@ -12,7 +12,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from nmca_lightning.numerics.linalg import (
+from nmca_lightning._numerics.linalg import (
     invert,
     leading_axes,
     outer_rows,
@@ -21,7 +21,7 @@ from nmca_lightning.numerics.linalg import (
     times,
     weighted_grams,
 )
-from nmca_lightning.numerics.moments import is_complete, may_have_gaps, present
+from nmca_lightning._numerics.moments import is_complete, may_have_gaps, present
 
 MAX_RANK = 32
 # Channels times rows that a factor model is fitted to, and channels times rank² that a row with

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nmca_lightning.numerics.linalg import (
+from nmca_lightning._numerics.linalg import (
     cholesky_whitener,
     conjugate_gradients,
     times,
     whiten_views,
 )
-from nmca_lightning.numerics.moments import ViewMoments, spans
-from nmca_lightning.numerics.splines import Basis, Curves, growth
+from nmca_lightning._numerics.moments import ViewMoments, spans
+from nmca_lightning._numerics.splines import Basis, Curves, growth
 
 # Coefficients up to which a Cholesky factor is quicker than conjugate gradients.
 _DIRECT_LIMIT = 1200

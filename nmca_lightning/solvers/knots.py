@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.numerics.splines import Basis, Curves, evenly, interpolate
+from nmca_lightning._numerics.splines import Basis, Curves, evenly, interpolate
 
 # Knots are as dense for a unit change of log-slope as for this many deviations of height.
 _BEND = 0.5

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.lags import apart_from, without_lags
-from nmca_lightning.data.rows import Rows, as_tensor
-from nmca_lightning.numerics.lagged import LaggedMoments
-from nmca_lightning.numerics.linalg import mean_pairwise
-from nmca_lightning.numerics.moments import may_have_gaps, spans
+from nmca_lightning._data.lags import apart_from, without_lags
+from nmca_lightning._data.rows import Rows, as_tensor
+from nmca_lightning._numerics.lagged import LaggedMoments
+from nmca_lightning._numerics.linalg import mean_pairwise
+from nmca_lightning._numerics.moments import may_have_gaps, spans
 from nmca_lightning.solvers.linear import RIDGES, LinearFit, RidgePath, best_ridges, tuning_rows
 
 # Each maps a view's samples to its standardised channels, cell by cell.

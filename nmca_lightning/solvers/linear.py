@@ -11,11 +11,11 @@ import torch
 from scipy.sparse.linalg import ArpackError, eigsh
 from torch import Tensor
 
-from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.splits import N_FOLDS
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._data.splits import N_FOLDS
+from nmca_lightning._numerics.linalg import component_correlations, principal_axes
+from nmca_lightning._numerics.moments import ViewMoments, is_complete, may_have_gaps, spans
 from nmca_lightning.errors import CollapseError
-from nmca_lightning.numerics.linalg import component_correlations, principal_axes
-from nmca_lightning.numerics.moments import ViewMoments, is_complete, may_have_gaps, spans
 from nmca_lightning.solvers.subspace import row_space, strong_axes, with_partners
 
 Features = Callable[[list[Tensor]], list[Tensor]]

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.memory import remembered
-from nmca_lightning.numerics.moments import blank_missing, by_blocks, may_have_gaps
-from nmca_lightning.numerics.splines import Curves
+from nmca_lightning._data.memory import remembered
+from nmca_lightning._numerics.moments import blank_missing, by_blocks, may_have_gaps
+from nmca_lightning._numerics.splines import Curves
 from nmca_lightning.solvers.factors import Factors
 from nmca_lightning.solvers.knots import Marginals
 from nmca_lightning.solvers.sensors import Sensors

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nmca_lightning.numerics.linalg import invert, outer_rows, times
-from nmca_lightning.numerics.splines import Curves
+from nmca_lightning._numerics.linalg import invert, outer_rows, times
+from nmca_lightning._numerics.splines import Curves
 
 _ROUNDS = 15
 _TAIL_DEGREES = 4

@@ -4,7 +4,7 @@ import torch
 from scipy.stats import rankdata
 from torch import Tensor
 
-from nmca_lightning.numerics.linalg import cholesky_whitener, sort_rows
+from nmca_lightning._numerics.linalg import cholesky_whitener, sort_rows
 
 _SUSPECT_DEVIATIONS = 6
 _RUNS = 8

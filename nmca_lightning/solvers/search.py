@@ -7,9 +7,9 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.rows import Rows
-from nmca_lightning.numerics.moments import ViewMoments, is_complete, present, spans
-from nmca_lightning.numerics.splines import (
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.moments import ViewMoments, is_complete, present, spans
+from nmca_lightning._numerics.splines import (
     DEGREE,
     Curves,
     interpolate,

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nmca_lightning.numerics.linalg import (
+from nmca_lightning._numerics.linalg import (
     conjugate_gradients,
     quadratic_forms,
     times,
     weighted_grams,
 )
-from nmca_lightning.numerics.moments import may_have_gaps
-from nmca_lightning.numerics.splines import (
+from nmca_lightning._numerics.moments import may_have_gaps
+from nmca_lightning._numerics.splines import (
     Basis,
     Curves,
     EvenBasis,

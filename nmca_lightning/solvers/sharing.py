@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.numerics.linalg import principal_axes
-from nmca_lightning.numerics.moments import spans
+from nmca_lightning._numerics.linalg import principal_axes
+from nmca_lightning._numerics.moments import spans
 from nmca_lightning.solvers.linear import Directions
 
 # Components whose strengths differ by much more than this share are left unmixed.

@@ -10,9 +10,9 @@ from scipy.stats import t as student
 from sklearn.linear_model import RidgeCV
 from torch import Tensor
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.columns import Scale
 from nmca_lightning.errors import CollapseError, InputError
-from nmca_lightning.numerics.columns import Scale
 from nmca_lightning.solvers.linear import Directions, Features, tuning_rows
 
 NSelected = int | Literal["auto"] | list[int | Literal["auto"]] | None

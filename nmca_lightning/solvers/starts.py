@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nmca_lightning.data.rows import Rows
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.linalg import leading_axes
+from nmca_lightning._numerics.moments import blank_missing, may_have_gaps, present, without_gaps
+from nmca_lightning._numerics.splines import Basis, Curves
 from nmca_lightning.errors import CollapseError
-from nmca_lightning.numerics.linalg import leading_axes
-from nmca_lightning.numerics.moments import blank_missing, may_have_gaps, present, without_gaps
-from nmca_lightning.numerics.splines import Basis, Curves
 from nmca_lightning.solvers.factors import MAX_RANK, Factors, factor_rows, fit_factors
 from nmca_lightning.solvers.knots import Marginals
 from nmca_lightning.solvers.linear import CrossValidation, tuning_rows

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from nmca_lightning.numerics.linalg import leading_axes, principal_axes
-from nmca_lightning.numerics.moments import without_gaps
+from nmca_lightning._numerics.linalg import leading_axes, principal_axes
+from nmca_lightning._numerics.moments import without_gaps
 
 RANK = 128
 # Rows or channels up to which a view is solved for in full.

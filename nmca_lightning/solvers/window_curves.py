@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning.data.rows import Rows
-from nmca_lightning.data.viewset import ViewSet
-from nmca_lightning.numerics.moments import ViewMoments, blank_missing
-from nmca_lightning.numerics.splines import Curves, growth, log_slope_penalty
+from nmca_lightning._data.rows import Rows
+from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._numerics.moments import ViewMoments, blank_missing
+from nmca_lightning._numerics.splines import Curves, growth, log_slope_penalty
 from nmca_lightning.solvers import robust
 from nmca_lightning.solvers.knots import Marginals
 from nmca_lightning.solvers.linear import RidgeChoice, RidgePath

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from lightning.pytorch.utilities import rank_zero_only
 
+from nmca_lightning.errors import DataWarning
+
 _ABOUT_ITSELF = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     # Lightning sets DDP up on a side stream of the GPU.
@@ -30,17 +32,17 @@ _STRAY_WARNINGS = (
 def quiet_lightning() -> Iterator[None]:
     """Drop Lightning's notes, its warnings about things that this package handles, and the notices
     that further processes would repeat."""
-    least = {"lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
-    if getattr(rank_zero_only, "rank", 0):
-        least["nmca_lightning"] = logging.ERROR
-    levels = {name: logging.getLogger(name).level for name in least}
+    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    levels = {logger: logger.level for logger in loggers}
     with warnings.catch_warnings():
         for message in _STRAY_WARNINGS:
             warnings.filterwarnings("ignore", message)
+        if getattr(rank_zero_only, "rank", 0):
+            warnings.simplefilter("ignore", DataWarning)
         try:
-            for name, level in least.items():
-                logging.getLogger(name).setLevel(level)
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
             yield
         finally:
-            for name, level in levels.items():
-                logging.getLogger(name).setLevel(level)
+            for logger, level in levels.items():
+                logger.setLevel(level)

@@ -8,11 +8,11 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from nmca_lightning._notices import some
 from nmca_lightning.callbacks import StatusLine
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel
-from nmca_lightning.notices import some
 from nmca_lightning.progress import Progress
 from nmca_lightning.training.quiet import quiet_lightning
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nmca_lightning.data.streams import select_channels
-from nmca_lightning.data.viewset import ViewSet
+from nmca_lightning._data.streams import select_channels
+from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._notices import notify, some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify, some
 from nmca_lightning.views.frames import Names
 from nmca_lightning.views.gather import (
     PairedViews,

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nmca_lightning._notices import some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import some
 from nmca_lightning.views.covariates import covariate_values
 from nmca_lightning.views.names import names_subjects
 from nmca_lightning.views.view import View

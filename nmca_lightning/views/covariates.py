@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nmca_lightning._notices import some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import some
 from nmca_lightning.views.frames import as_frame
 from nmca_lightning.views.names import role_of
 from nmca_lightning.views.tables import Table

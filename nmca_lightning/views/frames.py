@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nmca_lightning._notices import notify, some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify, some
 from nmca_lightning.views.names import identifies, role_of, words
 
 Names = list[str] | None

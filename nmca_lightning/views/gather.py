@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from nmca_lightning.data.streams import Stream, edit, from_sparse
-from nmca_lightning.data.viewset import ViewSet, default_names
+from nmca_lightning._data.streams import Stream, edit, from_sparse
+from nmca_lightning._data.viewset import ViewSet, default_names
+from nmca_lightning._notices import notify, some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify, some
 from nmca_lightning.views.annotated import as_view, is_annotated, unpack
 from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.frames import Names, as_frame, spread_lists, widen

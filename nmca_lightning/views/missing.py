@@ -4,9 +4,9 @@ from collections import Counter
 
 import numpy as np
 
-from nmca_lightning.data.streams import Stream, blocks, sample_rows
+from nmca_lightning._data.streams import Stream, blocks, sample_rows
+from nmca_lightning._notices import notify, some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify, some
 from nmca_lightning.views.view import View
 
 _NINES = [99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 99999, 999999]

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from nmca_lightning._notices import notify, some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify, some
 from nmca_lightning.views.names import identifies, role_of
 from nmca_lightning.views.pairing import named_keys, overlap
 from nmca_lightning.views.tables import MIN_TELLING_ROWS

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from nmca_lightning._notices import notify, some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify, some
 from nmca_lightning.views.names import names_subjects
 from nmca_lightning.views.view import CHOSEN, UNNAMED, View
 

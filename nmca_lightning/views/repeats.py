@@ -7,8 +7,8 @@ from itertools import combinations
 
 import numpy as np
 
-from nmca_lightning.data.streams import edit, sample_rows
-from nmca_lightning.notices import notify, some
+from nmca_lightning._data.streams import edit, sample_rows
+from nmca_lightning._notices import notify, some
 from nmca_lightning.views.view import View
 
 _SAMPLE_ROWS = 500

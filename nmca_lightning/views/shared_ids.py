@@ -6,8 +6,8 @@ from itertools import combinations, permutations
 import numpy as np
 import pandas as pd
 
+from nmca_lightning._notices import some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import some
 from nmca_lightning.views.names import identifies, role_of
 from nmca_lightning.views.pairing import OR_POSITION, comparable, counts_rows, named_keys, overlap
 from nmca_lightning.views.tables import MIN_TELLING_ROWS, Table

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
+from nmca_lightning._notices import notify, some
 from nmca_lightning.errors import InputError
-from nmca_lightning.notices import notify, some
 from nmca_lightning.views.cells import is_missing, to_number
 from nmca_lightning.views.names import (
     could_be_count,

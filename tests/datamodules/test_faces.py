@@ -4,11 +4,11 @@ import pytest
 import scipy.io
 from faces_simulator import TIMES, simulate_faces, write_spm5
 
+from nmca_lightning._readers.faces import read_faces
+from nmca_lightning._readers.spm import read_spm
 from nmca_lightning.datamodules import Faces
 from nmca_lightning.datamodules.faces import classification_errors
 from nmca_lightning.errors import InputError
-from nmca_lightning.readers.faces import read_faces
-from nmca_lightning.readers.spm import read_spm
 
 
 @pytest.fixture(scope="module")

@@ -16,14 +16,14 @@ from scipy.stats import pearsonr
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
 from nmca_lightning import SharedComponents, load
-from nmca_lightning.data.rows import paired_rows
+from nmca_lightning._data.rows import paired_rows
+from nmca_lightning._predictor.adjustment import ViewAdjustment
 from nmca_lightning.datamodules import ArrayViews, Digits
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence.design import find_design
 from nmca_lightning.evidence.plan import plan_folds
 from nmca_lightning.models import CCA
 from nmca_lightning.models.catalog import MODELS
-from nmca_lightning.networks.adjustment import ViewAdjustment
 from nmca_lightning.views import pair_views
 
 

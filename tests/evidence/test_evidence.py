@@ -9,8 +9,8 @@ from scipy.signal import lfilter
 from scipy.stats import pearsonr
 
 from nmca_lightning import SharedComponents, read_views
-from nmca_lightning.data.order import find_order
-from nmca_lightning.data.rows import paired_rows
+from nmca_lightning._data.order import find_order
+from nmca_lightning._data.rows import paired_rows
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence import theory_conditions
@@ -226,11 +226,11 @@ def test_rows_that_lack_a_view_still_count():
     assert fit.correlations_[0] == pytest.approx(0.75, abs=0.08)
 
 
-def test_rows_too_few_to_hold_out_still_give_a_model(caplog):
+def test_rows_too_few_to_hold_out_still_give_a_model(told):
     rng = np.random.default_rng(0)
     views = noisy_views(rng, rng.normal(size=(10, 1)))
     assert np.isnan(assessed(views, model="pca").p_values_).all()
-    assert "no held-out figures" in caplog.text
+    assert "no held-out figures" in told.text
     with pytest.raises(InputError, match="Too few rows"):
         assessed(views, "auto")
 

@@ -127,13 +127,13 @@ def test_one_and_two_columns():
 
 
 @pytest.mark.parametrize("n_gaussian", [1, 3])
-def test_says_when_gaussian_directions_cannot_be_separated(n_gaussian, caplog):
+def test_says_when_gaussian_directions_cannot_be_separated(n_gaussian, told):
     noise = np.random.default_rng(1).standard_normal((2000, n_gaussian))
     data, mixing = mixed(np.hstack([letters(2000, 2), noise]))
     isa = ISA(random_state=0).fit(data)
     assert np.flatnonzero(isa.gaussian_).tolist() in isa.groups_
     assert isa.gaussian_.sum() == n_gaussian
-    assert isa.identifiable_ == (n_gaussian == 1) == ("cannot be separated" not in caplog.text)
+    assert isa.identifiable_ == (n_gaussian == 1) == ("cannot be separated" not in told.text)
     assert error_of(isa, mixing, [2, n_gaussian]) < 0.03
 
 
@@ -179,20 +179,20 @@ def test_rows_that_only_look_like_a_time_series(order):
     assert error_of(ISA(random_state=0).fit(data), mixing, [2, 2]) < 0.02
 
 
-def test_slow_gaussian_series_are_not_identifiable(caplog):
+def test_slow_gaussian_series_are_not_identifiable(told):
     noise = np.random.default_rng(0).standard_normal((5000, 6))
     isa = ISA(random_state=0).fit(mixed(lfilter([1], [1, -0.99], noise, axis=0))[0])
     assert not isa.identifiable_ and isa.unsure_.tolist() == [True]
-    assert "no separation" in caplog.text
+    assert "no separation" in told.text
 
 
 @pytest.mark.parametrize("options", [{}, {"sizes": [2, 2]}, {"n_subspaces": 2}])
-def test_channels_beyond_the_sources_are_left_out(options, caplog):
+def test_channels_beyond_the_sources_are_left_out(options, told):
     data, mixing = mixed(letters(2000), n_channels=12)
     data += np.random.default_rng(1).normal(0, 0.1, data.shape)
     isa = ISA(**options, random_state=0).fit(data)
     assert error_of(isa, mixing, [2, 2]) < 0.02
-    assert "kept the 4 strongest of 12" in caplog.text
+    assert "kept the 4 strongest of 12" in told.text
     assert np.std(isa.inverse_transform(isa.transform(data)) - data) < 0.1
     assert len(ISA(n_components=12, refine=False).fit(data).components_) == 12
 
@@ -202,7 +202,7 @@ def test_weak_sources_are_not_taken_for_noise():
     assert ISA(random_state=0).fit(data).groups_ == [[0, 1], [2, 3], [4, 5], [6, 7]]
 
 
-def test_groups_that_change_between_halves_are_unsure(caplog):
+def test_groups_that_change_between_halves_are_unsure(told):
     rng = np.random.default_rng(0)
     moving = rng.laplace(size=(4000, 2))
     moving[2000:] = moving[2000:] @ [[0.8, 0.6], [-0.6, 0.8]]
@@ -211,7 +211,7 @@ def test_groups_that_change_between_halves_are_unsure(caplog):
     steady = np.array([np.abs(isa.components_[g] @ mixing[:, :2]).max() > 0.5 for g in isa.groups_])
     assert_array_equal(isa.unsure_, ~steady)
     assert isa.stability_[~steady].max() < 0.8 < 0.95 < isa.stability_[steady].item()
-    assert f"groups {np.flatnonzero(~steady).tolist()} are unsure" in caplog.text
+    assert f"groups {np.flatnonzero(~steady).tolist()} are unsure" in told.text
 
 
 @pytest.mark.parametrize(
@@ -241,14 +241,14 @@ def test_bad_input_gets_one_line(options, data, message):
 
 
 @pytest.mark.filterwarnings("error")
-def test_frames_pickles_and_seeds(capsys, caplog):
+def test_frames_pickles_and_seeds(capsys, told):
     frame = pd.DataFrame(mixed(letters())[0], columns=list("abcd"))
     isa = ISA(random_state=3).set_output(transform="pandas").fit(frame)
     assert_array_equal(isa.components_, ISA(random_state=3).fit(frame).components_)
     restored = pickle.loads(pickle.dumps(isa)).transform(frame)
     assert list(restored.columns) == ["isa0", "isa1", "isa2", "isa3"]
     assert_allclose(isa.inverse_transform(restored), frame, atol=1e-9)
-    assert capsys.readouterr() == ("", "") and not caplog.records
+    assert capsys.readouterr() == ("", "") and not told.text
     with pytest.raises(InputError, match="feature names"):
         isa.transform(frame[list("bacd")])
     with pytest.raises(InputError, match="from 0 to 1"):

@@ -7,10 +7,10 @@ from fit_all import CASES, uneven_data
 from lightning import Callback, Trainer
 
 from nmca_lightning import SharedComponents, load
+from nmca_lightning._predictor.towers import InputNoise
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.models import NMCA, GradientModel
 from nmca_lightning.models.encoding import BatchEncoder
-from nmca_lightning.networks.towers import InputNoise
 from nmca_lightning.training.trainers import fit_quietly
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

@@ -4,10 +4,10 @@ import pytest
 from matplotlib.figure import Figure
 
 from nmca_lightning import read_views
+from nmca_lightning._readers import meeg
+from nmca_lightning._readers.recording import open_recording
 from nmca_lightning.datamodules import MNEViews
 from nmca_lightning.errors import InputError
-from nmca_lightning.readers import meeg
-from nmca_lightning.readers.recording import open_recording
 
 mne.set_log_level("error")
 RNG = np.random.default_rng(0)
@@ -47,12 +47,12 @@ def test_raw_loses_bad_channels_and_spans_and_comes_back(raw, date):
     assert list(out.annotations.onset) == list(raw.annotations.onset)
 
 
-def test_projectors_apply_to_a_copy_and_the_lost_rank_is_told(raw, caplog):
+def test_projectors_apply_to_a_copy_and_the_lost_rank_is_told(raw, told):
     raw.set_eeg_reference(projection=True)
     eeg = SIGNALS[3:7].T
     np.testing.assert_allclose(MNEViews(raw).data.views[1], eeg - eeg.mean(1)[:, None], atol=1e-18)
     np.testing.assert_array_equal(raw.get_data(), SIGNALS)
-    assert "eeg has rank 3 in 4" in caplog.text
+    assert "eeg has rank 3 in 4" in told.text
 
 
 def test_epochs_split_by_trial_and_come_back(raw):
@@ -74,14 +74,14 @@ def test_a_list_of_evoked_is_one_recording(raw):
     np.testing.assert_array_equal(out[1].data, evokeds[1].get_data("eeg"))
 
 
-def test_standard_errors_are_not_rows(raw, caplog):
+def test_standard_errors_are_not_rows(raw, told):
     epochs = epochs_of(raw)
     evokeds = [epochs.standard_error(), epochs.average()]
     mne.write_evokeds("x-ave.fif", evokeds)
     for source in (evokeds, "x-ave.fif"):
         eeg = MNEViews(source).data.views[1]
         np.testing.assert_allclose(eeg.T, evokeds[1].get_data("eeg"), rtol=1e-5)
-    assert "left out the standard errors" in caplog.text
+    assert "left out the standard errors" in told.text
     with pytest.raises(InputError, match="only standard errors"):
         MNEViews(evokeds[0]).load()
 

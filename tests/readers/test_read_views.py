@@ -17,11 +17,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from nmca_lightning import read_views
-from nmca_lightning.data import streams
-from nmca_lightning.data.streams import Stream
+from nmca_lightning._data import streams
+from nmca_lightning._data.streams import Stream
+from nmca_lightning._readers import dispatch
 from nmca_lightning.datamodules import ArrayViews, FileViews
 from nmca_lightning.errors import InputError
-from nmca_lightning.readers import dispatch
 
 RNG = np.random.default_rng(0)
 A, B = (RNG.normal(size=(20, 3)) * 2000).round(2), RNG.normal(size=(20, 2)).round(4)
@@ -226,13 +226,13 @@ def test_files_of_arrays(stream_above_mb):
 
 
 @pytest.mark.parametrize("state", ["hidden", "veryHidden"])
-def test_a_hidden_sheet_is_left_out_unless_named(state, caplog):
+def test_a_hidden_sheet_is_left_out_unless_named(state, told):
     with pd.ExcelWriter("a.xlsx") as book:
         for name, table in {"Genes": TABLE, "Old": TABLE**2, "Lipids": PARTNER}.items():
             table.to_excel(book, sheet_name=name)
         book.sheets["Old"].sheet_state = state
     assert_views(read_views("a.xlsx"), A, B)
-    assert "hidden sheets 'Old'" in caplog.text
+    assert "hidden sheets 'Old'" in told.text
     np.testing.assert_allclose(read_views(["a.xlsx:Lipids", "a.xlsx:old"])[1], A**2)
 
 
@@ -264,7 +264,7 @@ def test_a_vector_of_subjects_gives_groups():
     assert list(read_views("a.npz").data.groups) == [n // 4 for n in range(20)]
 
 
-def test_matlab_functions_and_strings_are_left_out_and_named(caplog):
+def test_matlab_functions_and_strings_are_left_out_and_named(told):
     samples = Path(scipy.io.__file__).parent / "matlab/tests/data"
     scipy.io.savemat("plain.mat", {"left": A, "right": B})
     # After its header of 128 bytes, a version 5 file is one variable after another.
@@ -277,7 +277,7 @@ def test_matlab_functions_and_strings_are_left_out_and_named(caplog):
         file["note"].attrs["MATLAB_object_decode"] = 3
     for path, name in (("v5.mat", "parabola"), ("v73.mat", "note")):
         assert_views(read_views(path), A, B)
-        assert f"left out {name!r}, a MATLAB" in caplog.text
+        assert f"left out {name!r}, a MATLAB" in told.text
 
 
 def test_a_likely_code_can_be_read_but_not_fitted():
@@ -462,7 +462,9 @@ def test_bad_arrays():
 
 
 def test_reading_needs_neither_torch_nor_mne():
-    program = "import sys, nmca_lightning.readers; print({'torch', 'mne', 'h5py'} & {*sys.modules})"
+    program = (
+        "import sys, nmca_lightning._readers; print({'torch','mne','h5py'} & {*sys.modules})"
+    )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
 
 

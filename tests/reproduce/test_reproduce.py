@@ -15,14 +15,14 @@ from sklearn.cluster import SpectralClustering
 from sklearn.metrics import confusion_matrix
 
 from nmca_lightning import SharedComponents, load
+from nmca_lightning._reproduce import runner, store, trials
+from nmca_lightning._reproduce.encoder import PaperNetworks
+from nmca_lightning._reproduce.plan import Schedule
+from nmca_lightning._reproduce.tables import TABLES
 from nmca_lightning.cli.main import main
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.errors import CollapseError
 from nmca_lightning.models.catalog import model_class
-from nmca_lightning.reproduce import runner, store, trials
-from nmca_lightning.reproduce.encoder import PaperNetworks
-from nmca_lightning.reproduce.plan import Schedule
-from nmca_lightning.reproduce.tables import TABLES
 
 
 @pytest.fixture

@@ -15,11 +15,11 @@ from scipy.linalg import subspace_angles
 from scipy.stats import norm, rankdata
 
 from nmca_lightning import SharedComponents
-from nmca_lightning.data import streams
-from nmca_lightning.data.memory import remembered, remembering
+from nmca_lightning._data import streams
+from nmca_lightning._data.memory import remembered, remembering
+from nmca_lightning._numerics.linalg import component_correlations
+from nmca_lightning._numerics.splines import Basis, Curves, EvenBasis
 from nmca_lightning.errors import InputError
-from nmca_lightning.numerics.linalg import component_correlations
-from nmca_lightning.numerics.splines import Basis, Curves, EvenBasis
 from nmca_lightning.solvers import subspace
 from nmca_lightning.solvers.knots import Marginals
 

@@ -10,9 +10,9 @@ from scipy.interpolate import BSpline
 from scipy.stats import pearsonr
 
 from nmca_lightning import SharedComponents
+from nmca_lightning._numerics.splines import Basis, EvenBasis
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.datamodules.simulation import distort, draw_sources, mix_views
-from nmca_lightning.numerics.splines import Basis, EvenBasis
 
 
 def simulate(seed, n_rows=1000, widths=(5, 5), distortion="paper"):

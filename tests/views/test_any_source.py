@@ -68,11 +68,11 @@ IDS = {
 
 
 @pytest.mark.parametrize("kind", IDS)
-def test_rows_are_joined_by_their_ids(pair, kind, caplog):
+def test_rows_are_joined_by_their_ids(pair, kind, told):
     ids = IDS[kind]
     data = pair(with_columns(LEFT, **ids), shuffled(with_columns(RIGHT, **ids)))
     assert_paired(data)
-    assert all(repr(name) in caplog.text for name in ids)
+    assert all(repr(name) in told.text for name in ids)
     if len(ids) == 2:
         np.testing.assert_array_equal(data.groups, SUBJECTS)
     else:
@@ -114,13 +114,13 @@ def test_position_is_not_trusted_against_a_common_column(pair, columns):
 
 
 @pytest.mark.parametrize("name", ["subject", "mouse", "Patient ID"])
-def test_a_repeating_id_is_a_group_unless_groups_are_given(pair, name, caplog):
+def test_a_repeating_id_is_a_group_unless_groups_are_given(pair, name, told):
     uneven = np.repeat(np.arange(40) + 7, [1, 2] * 20)
     tables = [with_columns(table, **{name: uneven}) for table in (LEFT, RIGHT)]
     data = pair(*tables)
     assert_paired(data)
     np.testing.assert_array_equal(data.groups, uneven)
-    assert f"{name!r} repeats" in caplog.text
+    assert f"{name!r} repeats" in told.text
     assert list(pair(*tables, groups=range(N)).groups) == list(range(N))
 
 
@@ -140,11 +140,11 @@ def test_subjects_that_one_view_carries_follow_the_join(pair):
         ({"sex": AGE % 2}, {"sex": AGE % 2}),
     ],
 )
-def test_a_repeated_column_is_blanked_and_named(pair, ours, theirs, caplog):
+def test_a_repeated_column_is_blanked_and_named(pair, ours, theirs, told):
     data = pair(LEFT.assign(**ours), RIGHT.assign(**theirs))
     for view, values, (name,) in zip(data.views, (A, B), (ours, theirs), strict=True):
         np.testing.assert_array_equal(np.nan_to_num(view), np.c_[values, np.zeros(N)])
-        assert f"left out {name!r}" in caplog.text
+        assert f"left out {name!r}" in told.text
 
 
 @pytest.mark.parametrize("model", ["cca", "spline"])
@@ -301,9 +301,9 @@ def test_a_vector_is_one_channel():
 
 
 @pytest.mark.parametrize("pair", ["parquet", "pandas", "polars"], indirect=True)
-def test_lists_of_one_length_are_channels_and_others_are_named(pair, caplog):
+def test_lists_of_one_length_are_channels_and_others_are_named(pair, told):
     nested = pd.DataFrame({"z": list(A), "tags": [[1.0] * (n % 3) for n in range(N)]})
     data = pair(nested, RIGHT)
     np.testing.assert_array_equal(data.views[0], A)
     assert data.channels[0] == ["z_1", "z_2", "z_3"]
-    assert "left out 'tags'" in caplog.text
+    assert "left out 'tags'" in told.text

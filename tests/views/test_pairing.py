@@ -105,7 +105,7 @@ def test_position_decides_when_asked_or_when_ids_say_no_more():
         np.testing.assert_array_equal(*pair_views(views, **options).views)
 
 
-def test_gaps_pass_on_and_are_counted(caplog):
+def test_gaps_pass_on_and_are_counted(told):
     a, b, c = X**3, X.copy(), np.exp(X)
     a[[0, 1]], b[1], c[5, 2] = np.nan, -200, -200
     data = pair_views([a, b, c], groups=range(12), sources=X, missing=[-200])
@@ -113,8 +113,8 @@ def test_gaps_pass_on_and_are_counted(caplog):
     assert [np.isnan(view).sum() for view in data.views] == [3, 0, 1]
     np.testing.assert_array_equal(data.sources, data.views[1])
     assert c[5, 2] == -200
-    for told in ("view0 is missing in 2", "view2 has 1 gaps", "Left out 1 of 12"):
-        assert told in caplog.text
+    for phrase in ("view0 is missing in 2", "view2 has 1 gaps", "Left out 1 of 12"):
+        assert phrase in told.text
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,236 @@
+"""What a fitted estimator does with new rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.exceptions import NotFittedError
+
+from nmca_lightning._data.lags import with_lags, without_lags
+from nmca_lightning._data.rows import Rows, Views, in_float64
+from nmca_lightning._data.viewset import ViewSet, component_names
+from nmca_lightning._estimator.annotated import write_back
+from nmca_lightning._estimator.columns import named_columns, split_table
+from nmca_lightning._inspection.prediction import ViewPredictor
+from nmca_lightning._inspection.removal import Removal
+from nmca_lightning._inspection.responses import response_functions
+from nmca_lightning._inspection.variance import Parts
+from nmca_lightning._predictor.record import check_shapes
+from nmca_lightning.errors import InputError
+from nmca_lightning.metrics import ComponentCorrelation
+from nmca_lightning.models.base import MultiviewModel
+from nmca_lightning.progress import Progress
+from nmca_lightning.views.alignment import align_views
+from nmca_lightning.views.annotated import is_annotated, unpack
+from nmca_lightning.views.covariates import covariate_columns
+from nmca_lightning.views.frames import as_frame
+from nmca_lightning.views.gather import PairedViews, with_times
+from nmca_lightning.views.view import View
+
+
+class FittedComponents(TransformerMixin, BaseEstimator):
+    """The methods of ``SharedComponents`` that follow its fit.
+
+    Each takes views as the fit did, with None for one that is absent. Named channels are matched
+    by name. If rows had to be joined by id, the results are data frames with those ids.
+    """
+
+    columns: Any
+    progress: bool
+    model_: MultiviewModel
+    n_components_: int
+    loadings_: list[pd.DataFrame]
+    weights_: list[pd.DataFrame] | None
+    _parts: list[Parts]
+    _removal: Removal | None
+    _predictor: ViewPredictor | None
+
+    def _model(self) -> MultiviewModel:
+        if not hasattr(self, "model_"):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit first")
+        return self.model_
+
+    def _unpack(self, given: Any, groups: Any, covariates: Any, is_fit: bool = False) -> Any:
+        """A list of views, and the values of any groups and covariates that were given by name."""
+        if isinstance(given, ViewSet):
+            return PairedViews(without_lags(given)), groups, covariates
+        if self.columns is not None:
+            views = split_table(self, given, is_fit)
+            return views, named_columns(given, groups), named_columns(given, covariates)
+        views, _, groups, covariates = unpack(given, None, groups, covariates)
+        if is_annotated(given) and not is_fit:
+            views = [view for view in views if view.name in self.model_.record.names] or views
+        return views, groups, covariates
+
+    def _aligned(self, given: Any, covariates: Any, groups: Any, adjusts: bool = True) -> ViewSet:
+        record = self._model().record
+        wanted = [own["name"] for own in record.covariates] * adjusts
+        holders = given if isinstance(given, list) else [given]
+        if wanted and covariates is None:
+            is_table = self.columns is not None and as_frame(given) is not None
+            covariates = wanted if is_table or any(map(is_annotated, holders)) else None
+        views, groups, covariates = self._unpack(given, groups, covariates)
+        if covariates is not None:
+            covariates = covariate_columns(covariates, wanted)
+        data = align_views(views, record.names, record.channels, covariates, groups)
+        data = with_lags(with_times(data, views), record.lags, record.rate)
+        check_shapes(self.model_.predictor.shapes, data.views, data.names)
+        if adjusts:
+            record.check_covariates(data)
+        if len(views) == len(data.views):
+            record.check_order([view.name if isinstance(view, View) else None for view in views])
+        record.note_far_rows(data)
+        return data
+
+    @torch.no_grad()
+    def _apply(
+        self, method: Callable[[Any], list[Any]], data: ViewSet, titles: Sequence[Any] = ()
+    ) -> list[Any]:
+        """What ``method`` makes of float64 blocks of the rows; ``titles`` name its columns."""
+        given = replace(data, views=[view for view in data.views if view is not None], sources=None)
+        outputs: list[Any] = []
+        rows = Rows(given, np.arange(len(data)))
+        # Starting the clock's thread would take longer than a short trial does.
+        with Progress("Predicting", self.progress and len(rows) > 1) as bar:
+            for block in rows:
+                start, rest = int(block.rows[0]), iter(in_float64(block.views))
+                bar.detail = f"row {start:,} of {len(data):,}"
+                parts = method(
+                    Views([None if v is None else next(rest) for v in data.views], block.context)
+                )
+                outputs = outputs or [
+                    None if part is None else np.empty((len(data), *part.shape[1:]))
+                    for part in parts
+                ]
+                for output, part in zip(outputs, parts, strict=True):
+                    if part is not None:
+                        output[start : start + len(part)] = np.asarray(part)
+        return self._labelled(outputs, data, titles)
+
+    def _labelled(self, outputs: list[Any], data: ViewSet, titles: Sequence[Any]) -> list[Any]:
+        if not data.joined:
+            return outputs
+        ids = pd.Index(data.row_ids, name="id")
+        titles = titles or [self.get_feature_names_out()] * len(outputs)
+        return [
+            pd.DataFrame(output, ids, names) if np.ndim(output) == 2 else output
+            for output, names in zip(outputs, titles, strict=True)
+        ]
+
+    def transform(self, views: Any, covariates: Any = None, groups: Any = None) -> Any:
+        """Each view's own (rows, K) components; None in, None out. With ``columns``, one table
+        comes out: that of ``shared``.
+
+        Args:
+            covariates: Needed if the fit had any, unless the table or ``obs`` holds them.
+            groups: If the fit removed the groups' offsets, these spare it guessing each row's.
+                No lag crosses from one to the next.
+        """
+        if self.columns is not None:
+            return self.shared(views, covariates, groups)
+        return self._apply(self._model(), self._aligned(views, covariates, groups))
+
+    def shared(self, views: Any, covariates: Any = None, groups: Any = None) -> np.ndarray:
+        """(rows, K) the best estimate from the views given, weighed by their reliability."""
+        data = self._aligned(views, covariates, groups)
+        return self._apply(lambda block: [self.model_.shared(block)], data)[0]
+
+    def private(self, views: Any, covariates: Any = None, groups: Any = None) -> list[Any]:
+        """For each view, (rows, R): its strongest components that no other view shares."""
+        return self._private(self._aligned(views, covariates, groups))
+
+    def _private(self, data: ViewSet) -> list[Any]:
+        model = self.model_.predictor
+
+        def private(block: Any) -> list[Any]:
+            own = zip(self._parts, model(block), strict=True)
+            return [None if z is None else parts.private(model, block, z) for parts, z in own]
+
+        titles = [[f"private_{r + 1}" for r in range(own.axes.shape[1])] for own in self._parts]
+        return self._apply(private, data, titles)
+
+    def linearize(self, views: Any) -> list[Any]:
+        """Each view with its distortion removed, up to each channel's scale and offset."""
+        data = without_lags(self._aligned(views, None, None, adjusts=False))
+        return self._apply(self.model_.linearize, data, self.model_.record.channels)
+
+    def remove(
+        self, views: Any, components: Sequence[int], covariates: Any = None, groups: Any = None
+    ) -> list[Any]:
+        """Each view in its own units, as if these components, counted from 0, stayed at their
+        medians. They are estimated from all the views given."""
+        model, count = self._model(), self.n_components_
+        chosen = sorted(set(np.ravel(components).tolist()), key=str)
+        if not all(type(k) is int and 0 <= k < count for k in chosen):
+            raise InputError(
+                f"components must be whole numbers from 0 and below {count}, not {components!r}"
+            )
+        if self._removal is None:
+            raise InputError("remove needs a fit with components, predictor=True and no depth")
+        data = self._aligned(views, covariates, groups)
+        own = self._apply(model, replace(data, joined=False))
+        found = self._removal.remove(model.predictor, data.views, own, chosen)
+        return self._labelled(found, data, model.record.channels)
+
+    def response_functions(self) -> list[pd.DataFrame | None]:
+        """For each view with lags, or trials as rows, its ``weights_`` indexed by channel and lag:
+        in seconds for a recording, and otherwise in rows. None for the other views."""
+        model = self._model()
+        if self.weights_ is None:
+            raise InputError("This model mixes channels, so it has no response functions")
+        return response_functions(model.predictor, self.weights_)
+
+    def predict_view(self, views: Any, target: int | str, covariates: Any = None) -> np.ndarray:
+        """``(rows, *shape)`` the view ``target``, by number or name, from the others and in its own
+        units. Its own entry in ``views`` may be None."""
+        channels = self._model().record.channels
+        if (predictor := self._predictor) is None:
+            raise InputError("predict_view needs a fit with predictor=True")
+        titles, data = (
+            [channels[predictor.number_of(target)]],
+            self._aligned(views, covariates, None),
+        )
+        return self._apply(lambda block: [predictor.predict(block, target)], data, titles)[0]
+
+    def score(self, views: Any, y: Any = None, covariates: Any = None, groups: Any = None) -> float:
+        """The correlation between views, averaged over components and pairs; 0 if K is 0."""
+        metric = ComponentCorrelation(sync_on_compute=False)
+
+        def update(block: list[Any]) -> list[Any]:
+            components = [own for own in self.model_(block) if own is not None]
+            if len(components) < 2:
+                raise InputError("A score needs two or more views")
+            if self.n_components_:
+                metric.update(components)
+            return []
+
+        self._apply(update, self._aligned(views, covariates, groups))
+        return float(metric.compute().mean()) if self.n_components_ else 0.0
+
+    def annotate(self, target: Any, views: Any = None, key: str = "nmca") -> None:
+        """Put the results in the ``obsm`` and ``varm`` of a MuData, or of AnnData objects.
+
+        ``obsm`` gets ``X_nmca`` (the shared estimate), ``X_nmca_own`` and ``X_nmca_private``;
+        ``varm`` gets ``nmca_loadings`` and ``nmca_weights``.
+
+        Args:
+            views: What to apply the fit to, if that is not ``target`` itself.
+            key: Takes the place of ``nmca`` in those names.
+        """
+        data = self._aligned(target if views is None else views, None, None)
+        data = replace(data, joined=True)
+        shared, *own = self._apply(lambda block: [*self.model_.predict_views(block)], data)
+        write_back(
+            target,
+            {f"X_{key}": shared},
+            {f"X_{key}_own": own, f"X_{key}_private": self._private(data)},
+            {f"{key}_loadings": self.loadings_, f"{key}_weights": self.weights_},
+        )
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        self._model()
+        return np.array(component_names(self.n_components_), dtype=object)

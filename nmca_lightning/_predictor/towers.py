@@ -1,0 +1,110 @@
+"""One view's trainable layers."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nmca_lightning._predictor.fitted import Affine, ViewNetwork, in_blocks
+from nmca_lightning.encoders import MLP, Channelwise, Encoder
+from nmca_lightning.encoders.base import Shape, dense_decoder
+from nmca_lightning.encoders.registry import Built, evaluating
+from nmca_lightning.solvers.linear import Directions
+
+_NOISE_RANK = 256
+# Rows whose hidden layers stay in a processor's cache.
+_IMAGE_BLOCK, _TABLE_BLOCK = 256, 1024
+
+
+def full_precision(like: Tensor) -> AbstractContextManager[Any]:
+    device = "cuda" if like.is_cuda else "cpu"
+    return (
+        torch.autocast(device, enabled=False)
+        if torch.is_autocast_enabled(device)
+        else nullcontext()
+    )
+
+
+class Tower(ViewNetwork):
+    """The encoder f, the matrix B, and the decoder g where the model has one.
+
+    Args:
+        warm: Make room for a solved start: a channel-wise encoder becomes residual, and a linear
+            path goes round an MLP.
+    """
+
+    def __init__(self, built: Built, n_components: int, warm: bool) -> None:
+        super().__init__()
+        self.encoder, self.n_features, self.takes_ids = built
+        self.mixes = not isinstance(self.encoder, Channelwise)
+        self.project = nn.Linear(self.n_features, n_components, bias=self.mixes or warm)
+        self.skip: nn.Linear | None = None
+        self.decoder: nn.Module | None = None
+        if warm and isinstance(self.encoder, Channelwise):
+            self.encoder.as_residual()
+        elif warm and isinstance(self.encoder, MLP):
+            self.skip = nn.Linear(self.encoder.n_inputs, n_components, bias=False)
+
+    def add_decoder(self, n_inputs: int, shape: Shape) -> None:
+        make = self.encoder.make_decoder if isinstance(self.encoder, Encoder) else dense_decoder
+        self.decoder = make(n_inputs, shape)
+
+    def cast(self, prepared: Tensor) -> Tensor:
+        """As the encoder takes it."""
+        return prepared.to(torch.long if self.takes_ids else self.project.weight.dtype)
+
+    def forward(self, inputs: Tensor, features: Tensor | None = None) -> Tensor:
+        """(rows, K) B f; ``features`` is f, if the caller has it already."""
+        features = self.encoder(inputs) if features is None else features
+        # B cancels interference far stronger than the components, which 16 bits cannot do.
+        with full_precision(inputs):
+            embedding = self.project(features.to(self.project.weight.dtype))
+            return embedding if self.skip is None else embedding + self.skip(inputs)
+
+    def features(self, prepared: Tensor) -> Tensor:
+        """B f as in prediction: at full precision, without dropout, and with batch norm fixed."""
+        size = _IMAGE_BLOCK if prepared.ndim > 2 else _TABLE_BLOCK
+        with full_precision(prepared), evaluating(self):
+            return torch.cat([self(block) for block in in_blocks(self.cast(prepared), size)])
+
+    def linearize(self, prepared: Tensor) -> Tensor:
+        return prepared if self.mixes else self.encoder(self.cast(prepared))
+
+    def channel_weights(self, head: Affine) -> Tensor | None:
+        # An MLP that is still at its start is its linear path alone.
+        if self.mixes and (self.skip is None or self.project.weight.any()):
+            return None
+        return (self.skip or self.project).weight.T.double() @ head["weights"]
+
+
+@torch.no_grad()
+def start_towers(towers: Sequence[Any], directions: Directions) -> None:
+    """Make each warm tower the linear map that ``directions`` has for its view."""
+    for tower, weights, offsets in zip(towers, directions.weights, directions.offsets, strict=True):
+        tower.project.weight.zero_()
+        tower.project.bias.copy_(-offsets)
+        (tower.skip or tower.project).weight.copy_(weights.T)
+
+
+class InputNoise(nn.Module):
+    """Gaussian noise of unit mean variance, whose covariance is the square root of the view's.
+
+    It blurs the view most where it varies most, but still covers its weak directions.
+    """
+
+    mixing: Tensor
+
+    def __init__(self, sample: Tensor) -> None:
+        super().__init__()
+        sample = sample.flatten(1)
+        _, strengths, axes = torch.linalg.svd(sample - sample.mean(dim=0), full_matrices=False)
+        variances = strengths * sample.shape[1] / strengths.sum()
+        self.register_buffer("mixing", (variances.sqrt()[:, None] * axes)[:_NOISE_RANK])
+        self.white = float(variances[_NOISE_RANK:].sum() / sample.shape[1]) ** 0.5
+
+    def forward(self, n_rows: int) -> Tensor:
+        """(rows, channels)."""
+        noise = self.mixing.new_empty(n_rows, len(self.mixing)).normal_() @ self.mixing
+        return noise.add_(torch.randn_like(noise), alpha=self.white) if self.white else noise

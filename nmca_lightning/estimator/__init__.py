@@ -1,5 +1,0 @@
-"""Every model behind scikit-learn's interface."""
-
-from nmca_lightning.estimator.fitting import SharedComponents
-
-__all__ = ["SharedComponents"]

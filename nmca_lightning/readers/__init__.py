@@ -1,5 +1,0 @@
-"""Files to paired views. Nothing here imports Lightning, and nothing is unpickled."""
-
-from nmca_lightning.readers.dispatch import read_views
-
-__all__ = ["read_views"]
