@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from benchmarks import baselines, simulated, tables
 from benchmarks.common import dist, heading, mean_correlation, row, timed
 from benchmarks.picture import picture
+from benchmarks.unseen import unseen
 from nmca_lightning import SharedComponents
 
 # The paper's dist on its own recipe.
@@ -152,4 +153,4 @@ def drift(data: Path) -> None:
         row(f"{share:.0%}", *[mean_correlation(m(list(train), list(test), 2)[1]) for m in methods])
 
 
-COMMANDS = [exact, noisy, gaps, real, peers, drift, picture]
+COMMANDS = [exact, noisy, gaps, unseen, real, peers, drift, picture]
