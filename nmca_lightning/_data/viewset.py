@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from nmca_lightning._data.windows import Windows
+
+
+class Home(NamedTuple):
+    """A view's file, and its modality or feature type there. Either may be empty."""
+
+    file: str
+    modality: str
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class ViewSet:
         objection: Why the views may be looked at but not fitted, if that is so.
         segments: (rows,) rising codes of the unbroken stretches of time, which no lag leaves.
         rate: Rows a second, in a recording.
+        homes: By view name, where those views lie that came from an AnnData or a MuData.
+        rematched: Whether the channels had to be rearranged to match those of a fit.
     """
 
     views: list[Any]
@@ -51,6 +60,8 @@ class ViewSet:
     objection: str | None = None
     segments: np.ndarray | None = None
     rate: float | None = None
+    homes: dict[str, Home] = field(default_factory=dict)
+    rematched: bool = False
 
     def __len__(self) -> int:
         return len(self.row_ids)

@@ -2,25 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.utils.metadata_routing import UNUSED
 
 from nmca_lightning._data.lags import with_lags, without_lags
 from nmca_lightning._data.rows import Rows, Views, in_float64
 from nmca_lightning._data.viewset import ViewSet, component_names
-from nmca_lightning._estimator.annotated import write_back
-from nmca_lightning._estimator.columns import named_columns, split_table
+from nmca_lightning._estimator.annotated import find_homes, write_back
+from nmca_lightning._estimator.columns import split_table
 from nmca_lightning._inspection.prediction import ViewPredictor
 from nmca_lightning._inspection.removal import Removal
 from nmca_lightning._inspection.responses import response_functions
 from nmca_lightning._inspection.variance import Parts
 from nmca_lightning._predictor.record import check_shapes
-from nmca_lightning.errors import InputError
+from nmca_lightning._readers.meeg import recordings_as_fitted
+from nmca_lightning.errors import InputError, explaining_memory
 from nmca_lightning.metrics import ComponentCorrelation
 from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.progress import Progress
@@ -28,8 +30,7 @@ from nmca_lightning.views.alignment import align_views
 from nmca_lightning.views.annotated import is_annotated, unpack
 from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.frames import as_frame
-from nmca_lightning.views.gather import PairedViews, with_times
-from nmca_lightning.views.view import View
+from nmca_lightning.views.gather import PairedViews, is_mne
 
 
 class FittedComponents(TransformerMixin, BaseEstimator):
@@ -38,6 +39,11 @@ class FittedComponents(TransformerMixin, BaseEstimator):
     Each takes views as the fit did, with None for one that is absent. Named channels are matched
     by name. If rows had to be joined by id, the results are data frames with those ids.
     """
+
+    # scikit-learn takes every argument but X and y for metadata.
+    __metadata_request__fit: ClassVar = {"views": UNUSED}
+    __metadata_request__transform: ClassVar = {"views": UNUSED}
+    __metadata_request__score: ClassVar = {"views": UNUSED}
 
     columns: Any
     progress: bool
@@ -59,11 +65,11 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         if isinstance(given, ViewSet):
             return PairedViews(without_lags(given)), groups, covariates
         if self.columns is not None:
-            views = split_table(self, given, is_fit)
-            return views, named_columns(given, groups), named_columns(given, covariates)
+            return split_table(self, given, groups, covariates, is_fit)
+        if not is_fit and isinstance(given, list) and any(map(is_mne, given)):
+            record = self.model_.record
+            return recordings_as_fitted(given, record.names, record.channels), groups, covariates
         views, _, groups, covariates = unpack(given, None, groups, covariates)
-        if is_annotated(given) and not is_fit:
-            views = [view for view in views if view.name in self.model_.record.names] or views
         return views, groups, covariates
 
     def _aligned(self, given: Any, covariates: Any, groups: Any, adjusts: bool = True) -> ViewSet:
@@ -77,16 +83,17 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         if covariates is not None:
             covariates = covariate_columns(covariates, wanted)
         data = align_views(views, record.names, record.channels, covariates, groups)
-        data = with_lags(with_times(data, views), record.lags, record.rate)
+        data = with_lags(data, record.lags, record.rate)
         check_shapes(self.model_.predictor.shapes, data.views, data.names)
         if adjusts:
             record.check_covariates(data)
         if len(views) == len(data.views):
-            record.check_order([view.name if isinstance(view, View) else None for view in views])
+            record.check_order(data.names)
         record.note_far_rows(data)
         return data
 
     @torch.no_grad()
+    @explaining_memory()
     def _apply(
         self, method: Callable[[Any], list[Any]], data: ViewSet, titles: Sequence[Any] = ()
     ) -> list[Any]:
@@ -162,7 +169,8 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         self, views: Any, components: Sequence[int], covariates: Any = None, groups: Any = None
     ) -> list[Any]:
         """Each view in its own units, as if these components, counted from 0, stayed at their
-        medians. They are estimated from all the views given."""
+        medians. They are estimated from all the views given. If their channels are not those of
+        the fit, in its order, the results are data frames that name them."""
         model, count = self._model(), self.n_components_
         chosen = sorted(set(np.ravel(components).tolist()), key=str)
         if not all(type(k) is int and 0 <= k < count for k in chosen):
@@ -174,6 +182,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         data = self._aligned(views, covariates, groups)
         own = self._apply(model, replace(data, joined=False))
         found = self._removal.remove(model.predictor, data.views, own, chosen)
+        data = replace(data, joined=data.joined or data.rematched)
         return self._labelled(found, data, model.record.channels)
 
     def response_functions(self) -> list[pd.DataFrame | None]:
@@ -184,16 +193,16 @@ class FittedComponents(TransformerMixin, BaseEstimator):
             raise InputError("This model mixes channels, so it has no response functions")
         return response_functions(model.predictor, self.weights_)
 
-    def predict_view(self, views: Any, target: int | str, covariates: Any = None) -> np.ndarray:
+    def predict_view(
+        self, views: Any, target: int | str, covariates: Any = None, groups: Any = None
+    ) -> np.ndarray:
         """``(rows, *shape)`` the view ``target``, by number or name, from the others and in its own
         units. Its own entry in ``views`` may be None."""
         channels = self._model().record.channels
         if (predictor := self._predictor) is None:
             raise InputError("predict_view needs a fit with predictor=True")
-        titles, data = (
-            [channels[predictor.number_of(target)]],
-            self._aligned(views, covariates, None),
-        )
+        titles = [channels[predictor.number_of(target)]]
+        data = self._aligned(views, covariates, groups)
         return self._apply(lambda block: [predictor.predict(block, target)], data, titles)[0]
 
     def score(self, views: Any, y: Any = None, covariates: Any = None, groups: Any = None) -> float:
@@ -211,7 +220,13 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         self._apply(update, self._aligned(views, covariates, groups))
         return float(metric.compute().mean()) if self.n_components_ else 0.0
 
-    def annotate(self, target: Any, views: Any = None, key: str = "nmca") -> None:
+    def annotate(
+        self,
+        target: Any,
+        views: Any = None,
+        key: str = "nmca",
+        modalities: Sequence[str | None] | None = None,
+    ) -> None:
         """Put the results in the ``obsm`` and ``varm`` of a MuData, or of AnnData objects.
 
         ``obsm`` gets ``X_nmca`` (the shared estimate), ``X_nmca_own`` and ``X_nmca_private``;
@@ -220,12 +235,18 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         Args:
             views: What to apply the fit to, if that is not ``target`` itself.
             key: Takes the place of ``nmca`` in those names.
+            modalities: For each view, the modality or feature type of ``target`` that gets its
+                results: "" for a whole AnnData, or None. By default, as ``transform`` would match.
         """
+        if not any(map(is_annotated, target if isinstance(target, list) else [target])):
+            raise InputError("Results can be written only into AnnData and MuData objects")
         data = self._aligned(target if views is None else views, None, None)
         data = replace(data, joined=True)
         shared, *own = self._apply(lambda block: [*self.model_.predict_views(block)], data)
         write_back(
             target,
+            find_homes(target, self.model_.record, modalities),
+            self.model_.record.names,
             {f"X_{key}": shared},
             {f"X_{key}_own": own, f"X_{key}_private": self._private(data)},
             {f"{key}_loadings": self.loadings_, f"{key}_weights": self.weights_},

@@ -1,6 +1,7 @@
 """One table, whose columns are dealt out to the views."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ from sklearn.utils.validation import check_array, validate_data
 from nmca_lightning._notices import some
 from nmca_lightning.errors import InputError
 from nmca_lightning.views.annotated import titles_in
+from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.frames import as_frame
+from nmca_lightning.views.gather import per_row_view
+from nmca_lightning.views.tables import Table
 from nmca_lightning.views.view import View
 
 _NUMBERS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
@@ -30,7 +34,7 @@ def _positions(key: Any, titles: pd.Index) -> np.ndarray:
     return found.to_numpy()
 
 
-def split_table(estimator: Any, table: Any, is_fit: bool) -> list[View | None]:
+def _views(estimator: Any, table: Any, is_fit: bool, keys: dict[str, Any]) -> list[View | None]:
     """The views in a table. A fit sets scikit-learn's ``n_features_in_`` and ``feature_names_in_``.
 
     Later tables are matched by name where both have names. A view with no column left is None.
@@ -62,15 +66,35 @@ def split_table(estimator: Any, table: Any, is_fit: bool) -> list[View | None]:
         else:
             views.append(None)
             continue
-        views.append(View(check_array(values, **_NUMBERS), name, name, channels))
+        views.append(View(check_array(values, **_NUMBERS), name, name, channels, keys))
     return views
 
 
-def named_columns(table: Any, given: Any) -> Any:
-    """The columns of the table that ``given`` names, or else ``given`` itself."""
-    if (frame := as_frame(table)) is None or not (titles := titles_in(given)):
-        return given
+def _named_columns(frame: pd.DataFrame, given: Any) -> pd.DataFrame | None:
+    """The columns of the table that ``given`` names, unless it holds values of its own."""
+    titles = titles_in(given)
+    lacking = [title for title in titles if title not in frame]
     # A list of words as long as the table holds each row's value.
-    if len(titles) == len(frame) or not (lacking := [t for t in titles if t not in frame]):
-        return frame[titles].reset_index(drop=True) if {*titles} <= {*frame} else given
-    raise InputError(f"The table has no column {some(lacking)}")
+    if lacking and len(titles) != len(frame):
+        raise InputError(f"The table has no column {some(lacking)}")
+    return frame[titles] if titles and not lacking else None
+
+
+def split_table(
+    estimator: Any, table: Any, groups: Any, covariates: Any, is_fit: bool
+) -> tuple[list[View | None], Any, Any]:
+    """The views, groups and covariates. Whatever comes from the table has its rows' ids."""
+    if (frame := as_frame(table)) is None:
+        return _views(estimator, table, is_fit, {}), groups, covariates
+    titles = [*map(str, frame.columns)]
+    ids = Table(frame, titles, "The table", indexed=True, channels=titles)
+    if (own := _named_columns(frame, groups)) is not None:
+        groups = replace(per_row_view(own, "groups"), keys=ids.keys)
+    if (own := _named_columns(frame, covariates)) is not None:
+        covariates = {n: replace(v, keys=ids.keys) for n, v in covariate_columns(own).items()}
+    elif as_frame(covariates) is not None:
+        # A column that identifies the covariates' rows identifies the table's too.
+        for key in {key for view in covariate_columns(covariates).values() for key in view.keys}:
+            if ids.has(key):
+                ids.take(key)
+    return _views(estimator, table, is_fit, ids.keys), groups, covariates

@@ -1,4 +1,4 @@
-"""Matrices with named rows and columns: ``.h5ad``, ``.h5mu`` and Matrix Market."""
+"""Matrices with named rows and columns: ``.h5ad``, ``.h5mu``, Matrix Market and Cell Ranger's."""
 
 import warnings
 from collections.abc import Iterator
@@ -13,11 +13,18 @@ import pandas as pd
 
 from nmca_lightning._data.streams import check_sparse_size
 from nmca_lightning._notices import notify, some
+from nmca_lightning._readers.arrays import Variables
 from nmca_lightning._readers.files import Found
 from nmca_lightning._readers.source import Source
 from nmca_lightning.errors import InputError
-from nmca_lightning.views.annotated import as_view, members, modalities, obs_column
+from nmca_lightning.views.annotated import as_view, feature_types, members, modalities, obs_column
 from nmca_lightning.views.view import View
+
+# The features' ids, symbols and types, in Cell Ranger from version 3 and before it.
+_FEATURE_COLUMNS = (
+    ("features/id", "features/name", "features/feature_type"),
+    ("genes", "gene_names"),
+)
 
 
 def _read_with(package: str, function: str, path: Path) -> Any:
@@ -64,6 +71,37 @@ def _name_file(matrix: Path, kinds: tuple[str, ...]) -> pd.DataFrame | None:
     return None
 
 
+def _counts(values: Any, barcodes: Any, features: pd.DataFrame) -> Any:
+    """With the attributes of an AnnData. ``features`` has ids, and then any symbols and types."""
+    names, types = features[min(1, features.shape[1] - 1)], features.get(2, "")
+    # Some genes have their symbol in common. A protein is in another view, so it may have it too.
+    is_repeated = pd.DataFrame({"name": names, "type": types}).duplicated(keep=False)
+    var = pd.DataFrame({"feature_types": types}, features.index)
+    var.index = names.where(~is_repeated, names + " " + features[0])
+    obs = pd.DataFrame(index=barcodes)
+    return SimpleNamespace(X=values, obs=obs, var=var, raw=None, layers={}, obsm={})
+
+
+def read_cell_ranger(variables: Variables, path: Path) -> Any:
+    """The counts in Cell Ranger's HDF5 file; None for any other file."""
+    import scipy.sparse
+
+    groups = [name.removesuffix("indptr") for name in variables if name.endswith("/indptr")]
+    for titles in _FEATURE_COLUMNS if len(groups) == 1 else ():
+        names = [groups[0] + name for name in ("data", "indices", "indptr", "shape", "barcodes")]
+        names += [groups[0] + title for title in titles]
+        if all(name in variables for name in names):
+            data, indices, starts, shape, barcodes, *columns = (variables[n].load() for n in names)
+            check_sparse_size(shape.tolist(), str(path))
+            values = scipy.sparse.csr_array(
+                (data, indices, starts), (len(barcodes), len(columns[0]))
+            )
+            # SciPy would follow a damaged index out of the array.
+            values.check_format()
+            return _counts(values, barcodes, pd.DataFrame(dict(enumerate(columns))))
+    return None
+
+
 def read_matrix_market(path: Path) -> Any:
     """With the attributes of an AnnData or, without name files, the bare matrix."""
     import scipy.io
@@ -80,14 +118,7 @@ def read_matrix_market(path: Path) -> Any:
             f"{path} has shape {values.shape}, but its name files list {sizes[0]} features and "
             f"{sizes[1]} barcodes"
         )
-    # The second column has the symbols, which some genes have in common.
-    names = features[min(1, features.shape[1] - 1)]
-    var = pd.DataFrame(index=names.where(~names.duplicated(keep=False), names + " " + features[0]))
-    if features.shape[1] > 2:
-        var["feature_types"] = features[2].to_numpy()
-    values = values.T if values.shape == sizes else values
-    obs = pd.DataFrame(index=cells[0])
-    return SimpleNamespace(X=values, obs=obs, var=var, raw=None, layers={}, obsm={})
+    return _counts(values.T if values.shape == sizes else values, cells[0], features)
 
 
 class AnnotatedFile:
@@ -107,13 +138,14 @@ class AnnotatedFile:
 
     def _named(self, source: Source, part: str) -> View:
         held, (first, _, slot) = members(self.data), part.partition("/")
-        origin = f"{source.path}:{part}"
         if first in held:
-            return as_view(held[first], first, origin, slot or "X")
+            return as_view(held[first], first, str(source.path), first, slot or "X")
         if "" not in held:
             raise InputError(f"{source.path} has no modality {first!r}; it has {some([*held], 20)}")
-        by_type = {v.origin: v for v in modalities(self.data, source.stem, str(source.path))}
-        return by_type.get(origin) or as_view(self.data, source.stem, str(source.path), part)
+        if part in (types := [*feature_types(self.data)]):
+            return modalities(self.data, source.stem, str(source.path))[types.index(part)]
+        is_only_type = part in {*self.data.var.get("feature_types", ())}
+        return as_view(self.data, source.stem, str(source.path), slot="X" if is_only_type else part)
 
     def views(self, source: Source, several: bool) -> list[Found]:
         if not hasattr(self.data, "obs"):

@@ -12,6 +12,7 @@ from nmca_lightning._notices import notify, some
 from nmca_lightning._readers.annotated import (
     AnnotatedFile,
     read_anndata,
+    read_cell_ranger,
     read_matrix_market,
     read_mudata,
 )
@@ -84,7 +85,10 @@ def _open(source: Source, options: Options, stack: ExitStack) -> Any:
         return TableFile(_TABLE_READERS.get(source.suffix, read_text)(source, options))
     opener, kind = _ARRAY_READERS[source.suffix]
     with reading(source.path, kind):
-        return ArrayFile(source, stack.enter_context(opener(source, options)), options)
+        variables = stack.enter_context(opener(source, options))
+        if counts := read_cell_ranger(variables, source.path):
+            return AnnotatedFile(counts)
+        return ArrayFile(source, variables, options)
 
 
 def _as_list(given: Any) -> list[Any]:
@@ -140,7 +144,7 @@ def read_views(
     if sources and all(map(is_recording, sources)):
         if labels is not None or groups is not None or covariates is not None:
             raise InputError(f"{sources[0].path} is a recording, with its own labels and groups")
-        return PairedViews(read_recordings(_as_list(paths)).data)
+        return PairedViews(read_recordings(_as_list(paths), is_fit=min_views > 0).data)
     marks = {str(mark).strip(): to_number(str(mark).strip(), ".") for mark in _as_list(missing)}
     codes = [number for number in marks.values() if number is not None]
     text = tuple(mark for mark, number in marks.items() if number is None)

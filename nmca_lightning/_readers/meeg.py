@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._data.viewset import Home, ViewSet
 from nmca_lightning._notices import notify, some
 from nmca_lightning._readers.recording import Recording, common_trials, open_recording
 from nmca_lightning._readers.source import Source
@@ -16,7 +17,8 @@ from nmca_lightning._readers.spm import is_spm
 from nmca_lightning._readers.stimulus import from_array, from_triggers
 from nmca_lightning.errors import InputError
 from nmca_lightning.progress import Progress
-from nmca_lightning.views import pair_views
+from nmca_lightning.views.frames import Names
+from nmca_lightning.views.gather import PairedViews, as_views, gather, is_mne, pair_views
 from nmca_lightning.views.view import View
 
 RECORDING_SUFFIXES = (
@@ -26,6 +28,8 @@ RECORDING_SUFFIXES = (
 # With fewer trials than this, too much rides on the one or two that are held out.
 _MIN_TRIALS = 10
 _MIN_BLOCKS, _BLOCK_SECONDS = 20, 10.0
+# How MNE, EEGLAB and BrainVision mark a break in time, which may have no length.
+_JOINS = ("bad", "edge", "boundary", "new segment")
 
 
 def is_recording(source: Source) -> bool:
@@ -169,6 +173,11 @@ class RecordingViews:
         for index, (view, r) in enumerate(zip(views, self.recordings, strict=True)):
             if view is None or r.is_stimulus:
                 continue
+            if isinstance(view, pd.DataFrame) and view.columns.inferred_type == "string":
+                channels = pd.Index(self.infos[index].ch_names)
+                if len(lacking := channels.difference(view.columns)):
+                    notify(f"{self.data.names[index]} has no values for {some(lacking)}; kept them")
+                view = view.reindex(columns=channels)
             if (shape := np.shape(view)) != (wanted := self.data.views[index].shape):
                 raise InputError(f"{self.data.names[index]} has shape {shape}, not {wanted}")
             trial, time = (own[:, None] for own in np.nonzero(self.good))
@@ -253,16 +262,42 @@ def _are_conditions(source: Sequence[Any], ch_types: Sequence[str]) -> bool:
     )
 
 
+def recordings_as_fitted(
+    given: Sequence[Any], names: Sequence[str], channels: Sequence[Names]
+) -> PairedViews:
+    """A list of a fit's views, of which some are recordings, and the rest stimuli or None."""
+    if len(given) != len(names):
+        raise InputError(f"The model takes {len(names)} views; give None for an absent one")
+    recordings = {n: own for n, own in enumerate(given) if is_mne(own)}
+    stimuli = {n: own for n, own in enumerate(given) if own is not None and n not in recordings}
+    picks = [
+        ",".join(c for c in r.ch_names if c in (channels[n] or ())) for n, r in recordings.items()
+    ]
+    arrays = as_views([*stimuli.values()], [names[n] for n in stimuli])
+    data = read_recordings([*recordings.values(), *arrays], picks, is_fit=False).data
+    homes = {names[n]: Home("", names[n]) for n in (*recordings, *stimuli)}
+    # An array's channels go by position, not by the names that were made up for them.
+    titles = [*data.channels[: len(recordings)], *(view.channels for view in arrays)]
+    return PairedViews(replace(data, names=[*homes], channels=titles, homes=homes))
+
+
 def read_recordings(
-    source: Any, ch_types: str | Sequence[str] | None = None, block_seconds: float | None = None
+    source: Any,
+    ch_types: str | Sequence[str] | None = None,
+    block_seconds: float | None = None,
+    is_fit: bool = True,
 ) -> RecordingViews:
-    """Pair the channel types of one recording, or several recordings. See ``MNEViews``."""
+    """Pair the channel types of one recording, or several recordings. See ``MNEViews``.
+
+    Args:
+        is_fit: False for a prediction, which one view is enough for.
+    """
     with Progress("Reading recordings"):
-        return _pair_recordings(source, ch_types, block_seconds)
+        return _pair_recordings(source, ch_types, block_seconds, is_fit)
 
 
 def _pair_recordings(
-    source: Any, ch_types: str | Sequence[str] | None, block_seconds: float | None
+    source: Any, ch_types: str | Sequence[str] | None, block_seconds: float | None, is_fit: bool
 ) -> RecordingViews:
     import mne
 
@@ -282,7 +317,7 @@ def _pair_recordings(
         names = parts = wanted or (
             parts[0].split(",") if parts[0] else _data_types(recordings[0].info)
         )
-        if len(parts) + len(stimuli) < 2:
+        if is_fit and len(parts) + len(stimuli) < 2:
             raise InputError(
                 f"{recordings[0].origin} gives one view ({some(parts)}). Add a recording, or name "
                 "two sets of channels, by type, name or pattern, as in ch_types=['A*', 'B*']"
@@ -329,9 +364,12 @@ def _pair_recordings(
         for trials, name, r, info in zip(values, names, recordings, infos, strict=True)
     ]
     labels = first.conditions[trial] if len(set(first.conditions)) > 1 else None
-    data = pair_views(views, labels=labels, groups=_groups(first, block_seconds)[good])
-    # A stretch ends with its trial, and at a bad span.
+    per_row: dict[str, Any] = {"labels": labels, "groups": _groups(first, block_seconds)[good]}
+    data = pair_views(views, **per_row) if is_fit else gather(views, per_row, 0, to_fit=False)
+    # A stretch ends with its trial, at a bad span, and where runs were joined.
     breaks = (np.diff(trial, prepend=0) != 0) | (np.diff(time, prepend=time[0] - 1) != 1)
+    if first.kind == "raw":
+        breaks |= np.isin(time, np.concatenate([r.marks(_JOINS) for r in recordings]))
     data = replace(data, segments=breaks.cumsum(), rate=float(first.info["sfreq"]))
     for view, r in zip(views, recordings, strict=True):
         if not r.is_stimulus:

@@ -76,6 +76,14 @@ class Recording:
     source: Any
     is_stimulus: bool = False
 
+    def marks(self, starts: str | tuple[str, ...] = "") -> np.ndarray:
+        """The first sample of each annotation of a Raw whose text, in lower case, starts so."""
+        notes = self.source.annotations
+        chosen = [text.lower().startswith(starts) for text in notes.description]
+        onsets = (notes.onset[chosen] - self.source.first_time) * self.info["sfreq"]
+        # EEGLAB puts a boundary halfway between two samples, and the later one follows it.
+        return np.floor(onsets + 0.51).astype(int)
+
     @classmethod
     def of(cls, source: Any, origin: str) -> "Recording":
         import mne
@@ -104,24 +112,61 @@ class Recording:
         return cls(origin, kind, source.info, values, source.times, trials, names, source)
 
 
+def _events(raw: Recording) -> np.ndarray:
+    """The samples at which an annotation starts, or a trigger rises."""
+    triggers = raw.values[0, np.array(raw.info.get_channel_types()) == "stim"]
+    return np.union1d(raw.marks(), 1 + np.flatnonzero((np.diff(triggers) > 0).any(axis=0)))
+
+
 def _check_same_start(one: Recording, other: Recording) -> None:
-    """Refuse parts of one recording, as its date shows, that were cut from it at other times."""
-    ours, theirs = one.source, other.source
-    if one.info["meas_date"] != other.info["meas_date"]:
+    """Refuse Raws that were cut from one recording at different times. Two devices' clocks differ
+    too, as after ``realign_raw``, but there the events agree as the samples stand."""
+    ours, theirs = one.source.first_time, other.source.first_time
+    shift = round((theirs - ours) * one.info["sfreq"])
+    if not shift or (date := one.info["meas_date"]) != other.info["meas_date"]:
         return
-    if one.kind == "raw" and abs(ours.first_time - theirs.first_time) > 0.5 / one.info["sfreq"]:
+    # Resampling can move an event by a sample.
+    near, events = _events(one)[:, None] + [-1, 0, 1], _events(other)
+    as_given, by_clock = (np.isin(events + lag, near).sum() for lag in (0, shift))
+    starts = f"{one.origin} starts {ours:g} s into its recording, and {other.origin} {theirs:g} s"
+    if by_clock > as_given or (date is not None and by_clock == as_given):
         raise InputError(
-            f"{one.origin} starts {ours.first_time:g} s into its recording, and {other.origin} "
-            f"{theirs.first_time:g} s. Crop both to the same span or, to pair them as they are, "
-            "restart each clock with mne.io.RawArray(raw.get_data(), raw.info)"
+            f"{starts}. Crop both to the same span or, to pair them as they are, restart each "
+            "clock with mne.io.RawArray(raw.get_data(), raw.info)"
         )
-    if one.kind == "epochs":
-        _, here, there = np.intersect1d(ours.events[:, 0], theirs.events[:, 0], return_indices=True)
-        if 2 * np.sum(one.trials[here] != other.trials[there]) > len(one.trials):
-            raise InputError(
-                f"{one.origin} and {other.origin} number the same events differently, as after "
-                "cropping at different times; epoch both from the same events"
-            )
+    notify(f"{starts}; paired them from their first samples")
+
+
+def _share_numbers(one: Recording, other: Recording) -> bool:
+    """Whether a number in ``selection`` means the same trial in both. If not, they must be fit to
+    pair in the order given."""
+    if one.kind != "epochs" or one.source is other.source:
+        return True
+    ours, theirs, both = one.source, other.source, f"{one.origin} and {other.origin}"
+    date = one.info["meas_date"]
+    _, here, there = np.intersect1d(ours.events[:, 0], theirs.events[:, 0], return_indices=True)
+    is_same = date == other.info["meas_date"] and 2 * len(here) > min(len(ours), len(theirs))
+    is_same = is_same and np.array_equal(ours.events[here, 2], theirs.events[there, 2])
+    if is_same and date is not None and np.array_equal(one.trials[here], other.trials[there]):
+        return True
+    # Unsorted trials from like lists of events are in order, if the rejected ones are counted.
+    ignored = [[log == ("IGNORED",) for log in own.drop_log] for own in (ours, theirs)]
+    is_alike = ignored[0] == ignored[1] and all((np.diff(r.trials) > 0).all() for r in (one, other))
+    numbers = (one.trials[here], other.trials[there]) if is_alike else (here, there)
+    if is_same and not np.array_equal(*numbers):
+        raise InputError(
+            f"{both} number the same events differently, as after cropping or sorting one. Epoch "
+            "both from the same events or, if they are separate recordings, give each its date"
+        )
+    has_rejected = sum(map(sum, ignored)) + len(ours) + len(theirs) < sum(map(len, ignored))
+    is_unsure = len(ours) != len(theirs) or (has_rejected and (one.trials != other.trials).any())
+    if is_unsure and not is_alike:
+        raise InputError(
+            f"{both} keep {len(ours)} and {len(theirs)} trials of different lists of events, so "
+            "nothing says which belong together. Keep the same trials in the same order in both, "
+            "and call reset_drop_log_selection() on each"
+        )
+    return is_alike
 
 
 def common_trials(recordings: Sequence[Recording]) -> list[Recording]:
@@ -141,15 +186,18 @@ def common_trials(recordings: Sequence[Recording]) -> list[Recording]:
             raise InputError(
                 f"{describe(first)}, but {describe(other)}; crop and resample to match"
             )
-        _check_same_start(first, other)
-    if all(np.array_equal(other.trials, first.trials) for other in others):
-        kept = list(recordings)
-    else:
-        common = reduce(np.intersect1d, [recording.trials for recording in recordings])
-        kept = []
-        for r in recordings:
-            at = np.intersect1d(r.trials, common, return_indices=True)[1]
-            kept.append(replace(r, values=r.values[at], trials=common, conditions=r.conditions[at]))
+        if first.kind == "raw":
+            _check_same_start(first, other)
+    # Each recording's trials, by the numbers that they have in the first.
+    numbers = [r.trials if _share_numbers(first, r) else first.trials for r in recordings]
+    kept = list(recordings)
+    if not all(np.array_equal(own, first.trials) for own in numbers):
+        common = reduce(np.intersect1d, numbers)
+        for n, r in enumerate(recordings):
+            at = np.intersect1d(numbers[n], common, return_indices=True)[1]
+            kept[n] = replace(
+                r, values=r.values[at], trials=r.trials[at], conditions=r.conditions[at]
+            )
             notify(f"{r.origin}: kept the {len(at)} of {len(r.trials)} trials that all views have")
     for other in kept[1:]:
         # Conditions may be named differently, so long as they correspond one to one.

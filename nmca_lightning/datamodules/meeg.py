@@ -75,7 +75,8 @@ class MNEViews(MultiviewDataModule):
     def with_views(self, views: Sequence[ArrayLike | None]) -> Any:
         """A copy of the source whose views hold these (rows, channels) values, such as those of
         ``SharedComponents.remove``; a list for several recordings. Other channels, bad spans and
-        annotations stay as they were, and so does a view that is None."""
+        annotations stay as they were, and so does a view that is None. A data frame's channels are
+        matched by name."""
         return self.recordings.with_views(views)
 
     def patterns(self, components: ArrayLike) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning._readers.annotated import edited_copy
 from nmca_lightning.outputs import TableWriter
 from nmca_lightning.outputs.atomic import atomic_write
@@ -32,6 +33,12 @@ def _write_channels(table: pd.DataFrame, path: Path) -> None:
         file.write(csv_header(list(table)))
         if len(table):
             file.write(csv_lines([table[title].to_numpy() for title in table]))
+
+
+def _parts(data: ViewSet, path: Path) -> list[str | None] | None:
+    """Each view's modality in this file; None if no view was read from it."""
+    found = {n: h.modality for n, h in data.homes.items() if h.file and path.samefile(h.file)}
+    return [*map(found.get, data.names)] if found else None
 
 
 def annotated_names(paths: Sequence[Path]) -> list[str]:
@@ -65,4 +72,4 @@ def write_results(
         analysis.fit.save(model)
         for path, name in zip(annotated, copies, strict=True):
             with edited_copy(path, draft / name) as target:
-                analysis.fit.annotate(target, analysis.data)
+                analysis.fit.annotate(target, analysis.data, modalities=_parts(analysis.data, path))

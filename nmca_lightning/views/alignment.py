@@ -11,12 +11,15 @@ from nmca_lightning._data.streams import select_channels
 from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning._notices import notify, some
 from nmca_lightning.errors import InputError
+from nmca_lightning.views.annotated import is_annotated
 from nmca_lightning.views.frames import Names
 from nmca_lightning.views.gather import (
     PairedViews,
     as_views,
     gather,
     saying_where_options_go,
+    view_names,
+    with_times,
 )
 from nmca_lightning.views.names import words
 from nmca_lightning.views.orientation import transposed
@@ -32,7 +35,7 @@ def _as_fitted(view: View, known: Names) -> View:
     if not known or not view.channels or view.channels == known:
         return view
     if _n_known(view.channels, known) < len(known) / 2 < _n_known(view.row_ids, known):
-        view = transposed(view)
+        view = transposed(replace(view, column_ids=np.array(view.channels, object)))
     titles = pd.Index(view.channels or [])
     used = titles.isin(known)
     if not used.any():
@@ -55,11 +58,27 @@ def _as_fitted(view: View, known: Names) -> View:
     return replace(view, values=values, channels=list(known))
 
 
-def _places(views: Sequence[Any], names: Sequence[str], channels: Sequence[Names]) -> list[int]:
-    """Which fitted view each is. Where some are absent, channels tell, or else the views' names."""
+def place_views(
+    views: Sequence[Any], names: Sequence[str], channels: Sequence[Names]
+) -> dict[int, Any]:
+    """Each view under the number of the fitted view that it is.
+
+    Modalities have no order, and go by their names. Other views go by position or, where some are
+    absent, by their channels and then their names.
+    """
+    if all(isinstance(view, View) and view.home and view.home.modality for view in views):
+        by_name = dict(zip(view_names(views), views, strict=True))
+        if found := {place: by_name[name] for place, name in enumerate(names) if name in by_name}:
+            return found
+    if len(views) > len(names):
+        raise InputError(f"The model takes {len(names)} views, not {len(views)}")
     places = []
     for place, view in enumerate(views):
         titles = view.channels if isinstance(view, View) else getattr(view, "columns", None)
+        titles = view.var.index if is_annotated(view) else titles
+        if isinstance(view, View) and titles and not any(_n_known(titles, c) for c in channels):
+            # Its samples may be the columns.
+            titles = view.row_ids
         own = set(words(view.name).split() if isinstance(view, View) else ())
         ranks = [
             (_n_known(titles, known) / len(known or [0]), len(own & {*words(name).split()}))
@@ -77,7 +96,7 @@ def _places(views: Sequence[Any], names: Sequence[str], channels: Sequence[Names
                 f"of {some(names)} these are. In Python, give None for an absent view"
             )
         places.append(place if len(views) == len(names) else best)
-    return places
+    return {place: view for place, view in zip(places, views, strict=True) if view is not None}
 
 
 def align_views(
@@ -96,24 +115,22 @@ def align_views(
     """
     if not isinstance(views, Sequence) or all(view is None for view in views):
         raise InputError("Give a list of views, each (rows, channels) or None, and not all None")
-    if len(views) > len(names):
-        raise InputError(f"The model takes {len(names)} views, not {len(views)}")
-    places = _places(views, names, channels)
-    given = {place: view for place, view in zip(places, views, strict=True) if view is not None}
-    own, known = [names[n] for n in given], [channels[n] for n in given]
-    is_checked = isinstance(views, PairedViews) and views.is_unchanged()
-    if isinstance(views, PairedViews) and is_checked and covariates is None and groups is None:
-        found = [*map(_as_fitted, views, known)]
-        arrays, titles = [view.values for view in found], [view.channels for view in found]
-        data = replace(views.data, views=arrays, channels=titles, joined=False)
-    else:
-        with saying_where_options_go():
-            found = [*map(_as_fitted, as_views([*given.values()], own, channels=known), known)]
-            data = gather(
-                found, {"groups": groups}, 0, names=own, to_fit=False, covariates=covariates
-            )
-        if data.objection:
-            notify(data.objection)
+    given = place_views(views, names, channels)
+    own = [view.name if isinstance(view, View) else names[n] for n, view in given.items()]
+    known, checked = [channels[n] for n in given], [*given.values()]
+    data = views.data if isinstance(views, PairedViews) and views.is_unchanged() else None
+    with saying_where_options_go():
+        checked = as_views(checked, own, channels=known) if data is None else checked
+        found = [*map(_as_fitted, checked, known)]
+        is_turned = any(new.keys is not old.keys for new, old in zip(found, checked, strict=True))
+        if data is None or is_turned or covariates is not None or groups is not None:
+            per_row = {"groups": groups}
+            data = gather(found, per_row, 0, names=own, to_fit=False, covariates=covariates)
+            data = with_times(data, views)
+            if data.objection:
+                notify(data.objection)
+        else:
+            data = replace(data, views=[view.values for view in found], joined=False)
 
     def spread(values: Sequence[Any], absent: Sequence[Any]) -> list[Any]:
         return list((dict(enumerate(absent)) | dict(zip(given, values, strict=True))).values())
@@ -122,6 +139,7 @@ def align_views(
     return replace(
         data,
         views=spread(data.views, blank),
-        names=spread(data.names, names),
-        channels=spread(data.channels, blank),
+        names=spread(own, names),
+        channels=spread([view.channels for view in found], blank),
+        rematched=[view.channels for view in checked] != [view.channels for view in found],
     )

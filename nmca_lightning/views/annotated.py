@@ -1,11 +1,13 @@
 """AnnData and MuData objects as views. They are known by their attributes, and never imported."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from nmca_lightning._notices import some
+from nmca_lightning._data.viewset import Home
+from nmca_lightning._notices import notify, some
 from nmca_lightning.errors import InputError
 from nmca_lightning.views.covariates import covariate_values
 from nmca_lightning.views.names import names_subjects
@@ -25,9 +27,18 @@ def _keys(table: pd.DataFrame) -> dict[str, np.ndarray]:
     return {"id": table.index.astype(str).to_numpy(object)}
 
 
-def as_view(data: Any, name: str, origin: str = "", slot: str = "X") -> View:
+def feature_types(data: Any) -> dict[str, np.ndarray]:
+    """The positions of each type's variables, if an AnnData has several types."""
+    types = data.var.get("feature_types")
+    if types is None or types.nunique() < 2:
+        return {}
+    return {kind: np.flatnonzero(types == kind) for kind in types.dropna().unique()}
+
+
+def as_view(data: Any, name: str, file: str = "", modality: str = "", slot: str = "X") -> View:
     """An AnnData's ``X``, ``raw``, layer or entry of ``obsm``."""
-    origin, slots = origin or name, {"X": (data.X, data.var.index)}
+    origin = ":".join(filter(None, (file, modality))) or name
+    slots = {"X": (data.X, data.var.index)}
     if data.raw is not None:
         slots["raw"] = data.raw.X, data.raw.var.index
     slots |= {key: (data.layers[key], data.var.index) for key in data.layers if key}
@@ -46,27 +57,29 @@ def as_view(data: Any, name: str, origin: str = "", slot: str = "X") -> View:
         None if titles is None else [*map(str, titles)],
         _keys(data.obs),
         {title: data.obs[title].to_numpy(object) for title in subjects},
+        home=Home(file, modality),
     )
 
 
-def modalities(given: Any, name: str = "view", origin: str = "") -> list[View]:
+def modalities(given: Any, name: str = "view", file: str = "") -> list[View]:
     """A view of each modality of a MuData, or of each of an AnnData's ``feature_types``."""
     if hasattr(given, "mod"):
-        return [as_view(own, key, f"{origin}:{key}".lstrip(":")) for key, own in given.mod.items()]
-    whole, types = as_view(given, name, origin), given.var.get("feature_types")
-    if types is None or types.nunique() < 2:
-        return [whole]
+        held = {key: own for key, own in given.mod.items() if own.n_vars and own.X is not None}
+        if empty := [key for key in given.mod if key not in held]:
+            notify(f"{file or 'The MuData'}: left out {some(empty)}, as there is no matrix X")
+        return [as_view(own, key, file, key) for key, own in held.items()]
+    whole = as_view(given, name, file)
     return [
-        View(
-            whole.values[:, np.flatnonzero(types == kind)],
-            kind.replace(" ", "_"),
-            f"{whole.origin}:{kind}",
-            [*map(str, types.index[types == kind])],
-            whole.keys,
-            whole.groups,
+        replace(
+            whole,
+            values=whole.values[:, columns],
+            name=kind.replace(" ", "_"),
+            origin=f"{whole.origin}:{kind}",
+            channels=[*map(str, given.var.index[columns])],
+            home=Home(file, kind),
         )
-        for kind in types.dropna().unique()
-    ]
+        for kind, columns in feature_types(given).items()
+    ] or [whole]
 
 
 def obs_column(holders: list[Any], title: str, origin: str = "obs") -> View:

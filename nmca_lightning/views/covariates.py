@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nmca_lightning._data.viewset import value_codes
 from nmca_lightning._notices import some
 from nmca_lightning.errors import InputError
 from nmca_lightning.views.frames import as_frame
@@ -45,7 +46,7 @@ def covariate_columns(given: Any, wanted: Sequence[str] = ()) -> dict[str, View]
         wanted: The names that a fitted model knows. Other columns are then left out.
     """
     if isinstance(given, Mapping) and all(isinstance(own, View) for own in given.values()):
-        return dict(given)
+        return {name: own for name, own in given.items() if name in wanted or not wanted}
     frame = as_frame(given)
     try:
         frame = pd.DataFrame(given).infer_objects() if frame is None else frame
@@ -71,3 +72,10 @@ def covariate_columns(given: Any, wanted: Sequence[str] = ()) -> dict[str, View]
             else place not in table.id_columns or not table.tells_rows_apart()
         )
     }
+
+
+def covariate_codes(covariates: Any) -> np.ndarray:
+    """(rows, covariates) in the order of their names, as an exported model takes them. Numbers
+    stay as they are, and a word has the same code in any table."""
+    columns = covariate_columns(covariates)
+    return np.column_stack([value_codes(columns[name].values) for name in sorted(columns)])

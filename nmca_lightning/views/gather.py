@@ -40,7 +40,7 @@ class PairedViews(list[View]):
         is_position = np.array_equal(data.row_ids, np.arange(len(data)))
         keys = {UNNAMED if is_position else "id": data.row_ids}
         super().__init__(
-            View(values, name, name, channels, keys)
+            View(values, name, name, channels, keys, home=data.homes.get(name))
             for values, name, channels in zip(data.views, data.names, data.channels, strict=True)
         )
         self.data, self._as_checked = data, list(self)
@@ -56,7 +56,13 @@ def with_times(data: ViewSet, views: Any) -> ViewSet:
     return replace(data, segments=views.data.segments, rate=views.data.rate)
 
 
+def is_mne(given: Any) -> bool:
+    return hasattr(given, "ch_names") and hasattr(given, "info")
+
+
 def _real_array(values: Any, origin: str) -> Any:
+    if is_mne(values):
+        raise InputError(f"{origin} is a recording; give MNEViews(recordings).data as the views")
     if hasattr(values, "toarray"):
         values = from_sparse(values, origin)
     elif hasattr(values, "detach"):
@@ -71,6 +77,12 @@ def _real_array(values: Any, origin: str) -> Any:
         if array.dtype.kind not in "fiuc" and not isinstance(array, Stream):
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
+        items = values if np.iterable(values) else ()
+        if len(shapes := [*dict.fromkeys(np.array(own, object).shape for own in items)]) > 1:
+            raise InputError(
+                f"{origin} holds trials or rows of unequal shape: {some(shapes, 3)}. Join trials "
+                "end to end as (samples, channels), and give each sample's trial as groups"
+            ) from error
         raise InputError(f"{origin} must hold only numbers: {error}") from error
     if array.dtype.kind == "c":
         raise InputError(
@@ -140,7 +152,7 @@ def check_view(view: ArrayLike, name: str) -> np.ndarray:
     return np.asarray(checked)
 
 
-def _per_row(values: Any, name: str) -> View:
+def per_row_view(values: Any, name: str) -> View:
     if isinstance(values, View):
         return values
     array = np.asarray(values)
@@ -211,7 +223,7 @@ def gather(
     for number, view in enumerate(views):
         if codes := [*view.codes, *(() if missing is None else missing)]:
             views[number] = replace(view, values=edit(view.values, np.arange(len(view)), codes))
-    annotations = {name: _per_row(v, name) for name, v in per_row.items() if v is not None}
+    annotations = {name: per_row_view(v, name) for name, v in per_row.items() if v is not None}
     annotations |= {f"{_COVARIATE}{name}": own for name, own in (covariates or {}).items()}
     row_ids, places = match_rows(views, list(annotations.values()), by_position)
     n_views = np.zeros(len(row_ids), int)
@@ -264,6 +276,7 @@ def gather(
         paired=None if len(paired) == len(kept) else paired,
         covariates=adjusted,
         joined=places is not None,
+        homes={name: view.home for name, view in zip(names, views, strict=True) if view.home},
         caveats=tuple(caveats),
         objection=None if is_trusted else next(filter(None, map(likely_code, views)), None),
         **columns,
@@ -336,4 +349,4 @@ def pair_views(
         data = gather(found, per_row, min_views, codes, by_position, names, covariates=columns)
         if data.objection:
             raise InputError(data.objection)
-    return replace(data, caveats=tuple(dict.fromkeys([*caveats, *data.caveats])))
+    return replace(with_times(data, given), caveats=tuple(dict.fromkeys([*caveats, *data.caveats])))

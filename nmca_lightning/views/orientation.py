@@ -53,6 +53,9 @@ def flips_by_names(views: Sequence[View]) -> list[bool] | None:
         is_square = [view.shape[1] in counts for view in views]
         flips = [bool(flip) for flip in np.logical_and(features, is_square)]
         return flips if any(map(named_keys, views)) else None
+    if len(views) == 1:
+        # It has no other ids to meet. A fit that knows its channels may still turn it.
+        return features
     if not all(view.keys for view in views):
         return None
     by_columns, turned = _best_flips(views, True)
@@ -110,7 +113,7 @@ def turn(views: Sequence[View], flips: Sequence[bool], asked: bool) -> tuple[lis
     first, *others = views
     both_match = all(overlap(first.column_ids, view.column_ids) > 0.5 for view in others)
     is_plain = not origins and any(identifies(view.corner) for view in views)
-    if not both_match or is_plain or not all(map(named_keys, views)):
+    if not others or not both_match or is_plain or not all(map(named_keys, views)):
         return views, []
     caveat = (
         f"The views name the same rows and the same columns. Took {some(first.row_ids, 2)} for "

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import combinations, product
+from itertools import combinations, permutations, product
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from nmca_lightning.views.names import names_subjects
 from nmca_lightning.views.view import CHOSEN, UNNAMED, View
 
 _DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/. ]\w{1,9}[-/. ]\d{4}")
+# Cell Ranger ends a library's barcodes in -1, which R turns into .1 and other tools drop.
+_BARCODE = re.compile(r"[ACGT]{8,}([-.]1)?")
 OR_POSITION = "or, for rows already in the same order, set by_position"
 
 
@@ -61,6 +63,8 @@ def _spellings(columns: list[np.ndarray]) -> Iterator[list[pd.Index]]:
     dates = [index for ids in columns if (index := _as_dates(ids)) is not None]
     if len(dates) == len(columns):
         yield dates
+    if all(_BARCODE.fullmatch(str(own)) for ids in columns for own in ids):
+        yield [_as_text(ids).str.rstrip("-.1") for ids in columns]
     yield [comparable(ids) for ids in columns]
     yield [_as_text(ids) for ids in columns]
 
@@ -77,6 +81,29 @@ def overlap(ours: np.ndarray | None, theirs: np.ndarray | None) -> float:
         return share
     one, other = (ids.unique() for ids in next(_spellings([ours, theirs])))
     return np.sum(one.get_indexer(other) >= 0) / min(len(one), len(other))
+
+
+def find_rows(ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """(wanted,) the row of each among ``ids``, however a join lets it be spelled; -1 if absent."""
+    if np.array_equal(_as_text(ids), _as_text(wanted)):
+        return np.arange(len(ids))
+    for ours, theirs in _spellings([ids, wanted]):
+        if ours.is_unique:
+            return ours.get_indexer(theirs)
+    raise InputError(f"Rows whose ids repeat ({some(ids, 2)}) cannot be matched in another order")
+
+
+def _affixes(ours: np.ndarray, theirs: np.ndarray) -> str:
+    """A clause on the prefix or suffix by which two sets of ids differ, if that is all."""
+    for bare, dressed in permutations([_as_text(ours), _as_text(theirs)]):
+        splits = (text.partition(own) for own in bare[:20] for text in dressed if own in text)
+        before, _, after = next(splits, ("", "", ""))
+        ends = [
+            f"the {end} {text!r}" for end, text in (("prefix", before), ("suffix", after)) if text
+        ]
+        if ends and (before + bare + after).isin(dressed).sum() > min(len(ours), len(theirs)) / 2:
+            return f", but for {' and '.join(ends)}"
+    return ""
 
 
 def _sample_numbers(ids: dict[View, np.ndarray]) -> list[np.ndarray]:
@@ -230,8 +257,8 @@ def _join(ids: dict[View, np.ndarray], n_views: int) -> tuple[np.ndarray, list[n
         if len(others) and n_shared <= is_chance * min(len(values), len(ids[other])) / 2:
             raise InputError(
                 f"{view.origin} ({some(values, 2)}) and {other.origin} ({some(ids[other], 2)}) "
-                f"have {'few' if n_shared else 'no'} ids in common. Write them alike, set "
-                f"id_column or samples_in, {OR_POSITION}"
+                f"have {'few' if n_shared else 'no'} ids in common{_affixes(values, ids[other])}. "
+                f"Write them alike, set id_column or samples_in, {OR_POSITION}"
             )
         if not found[number].all():
             lacking = row_ids[~found[number]]

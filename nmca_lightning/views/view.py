@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from nmca_lightning._data.viewset import Home
+
 # The key of row numbers that nobody named: weaker evidence of a row's identity than an id.
 UNNAMED = ""
 # How the keys of columns that the user named as ids begin.
@@ -25,6 +27,7 @@ class View:
         corner: The title of the column or index that names the rows.
         column_ids: (channels,) ids for the columns, should those be the samples.
         codes: Numbers that the file declares to stand for a missing value.
+        home: Where it lies, if in an AnnData, a MuData or a file of one.
     """
 
     values: Any = field(repr=False)
@@ -36,6 +39,7 @@ class View:
     corner: str = field(default="", repr=False)
     column_ids: np.ndarray | None = field(default=None, repr=False)
     codes: tuple[float, ...] = field(default=(), repr=False)
+    home: Home | None = field(default=None, repr=False)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -89,6 +89,9 @@ def test_standard_errors_are_not_rows(raw, told):
 @pytest.mark.parametrize("date", [None, 10**9])
 def test_parts_of_a_recording_that_start_apart_are_refused(raw, date):
     raw.set_meas_date(date)
+    if date is None:
+        # Without a date, only their events show that two recordings are one.
+        raw.set_annotations(mne.Annotations([3, 4.5, 8], 0, "tone"))
     early, late = raw.copy().crop(0, 10).pick("mag"), raw.copy().crop(2, 12).pick("eeg")
     with pytest.raises(InputError, match=r"starts 0\.5 s into.* 2\.5 s"):
         MNEViews([early, late]).load()

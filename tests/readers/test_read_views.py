@@ -462,9 +462,7 @@ def test_bad_arrays():
 
 
 def test_reading_needs_neither_torch_nor_mne():
-    program = (
-        "import sys, nmca_lightning._readers; print({'torch','mne','h5py'} & {*sys.modules})"
-    )
+    program = "import sys, nmca_lightning._readers; print({'torch','mne','h5py'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
 
 
