@@ -16,6 +16,7 @@ from nmca_lightning._estimator import SharedComponents
 from nmca_lightning._notices import noting
 from nmca_lightning._readers.meeg import is_recording
 from nmca_lightning._readers.source import Source
+from nmca_lightning.cli.inputs import check_not_inputs
 from nmca_lightning.datamodules import FileViews, MNEViews, MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.isa.estimator import ISA
@@ -127,7 +128,9 @@ def run() -> None:
     annotated = [path for path in paths if path.suffix.lower() in (".h5ad", ".h5mu")]
     # Files of one name in several folders would get one copy.
     annotated = list({path.name: path for path in annotated}.values())
-    check_free(out, [*FILES, *annotated_names(annotated)], config.overwrite)
+    names = [*FILES, *annotated_names(annotated)]
+    check_not_inputs([out / name for name in names], config)
+    check_free(out, names, config.overwrite)
     reading = {} if reader is None else _options(config, reader)
     command = shlex.join(["nmca", "analyze", *arguments])
     settings = {

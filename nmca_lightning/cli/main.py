@@ -8,7 +8,7 @@ import threading
 from importlib import import_module
 
 from nmca_lightning import __version__
-from nmca_lightning.errors import InputError
+from nmca_lightning.errors import InputError, explaining_memory
 from nmca_lightning.progress import Progress
 
 # Each subcommand's module in this package, and its line in the help.
@@ -41,11 +41,16 @@ def main() -> None:
             module = import_module(f"nmca_lightning.cli.{COMMANDS[command][0]}")
         # One sweep of the objects that the imports made takes a third of a second.
         gc.freeze()
-        module.run()
-    except KeyboardInterrupt:
+        with explaining_memory():
+            module.run()
+    except (KeyboardInterrupt, SystemExit) as stop:
+        # A Trainer answers Ctrl-C by exiting with status 1.
+        is_trainers = stop.args == (1,) and isinstance(stop.__context__, KeyboardInterrupt)
+        if isinstance(stop, SystemExit) and not is_trainers:
+            raise
         print("nmca: stopped", file=sys.stderr)
         sys.exit(130)
-    except OSError as error:
+    except (OSError, MemoryError) as error:
         sys.exit(f"nmca: {error}")
     except ValueError as error:
         # jsonargparse wraps what a constructor raises.

@@ -21,6 +21,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from nmca_lightning._notices import notify, noting
 from nmca_lightning.callbacks import ComponentWriter, StatusLine
+from nmca_lightning.cli.inputs import check_not_inputs
 from nmca_lightning.datamodules.feed import as_batch
 from nmca_lightning.encoders.registry import plugins
 from nmca_lightning.errors import InputError
@@ -135,6 +136,7 @@ class MultiviewCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         config = self.config
         if config.get("out"):
+            check_not_inputs([Path(config.out)], config)
             TableWriter(config.out, 0, config.overwrite)
         self.config_init = self.parser.instantiate_classes(config)
         self.datamodule, options = self.config_init.data, dict(vars(self.config_init.trainer))
@@ -207,6 +209,7 @@ def _fit(cli: MultiviewCLI) -> None:
 def _predict(cli: MultiviewCLI) -> None:
     trainer: Any = cli.trainer
     out = Path(cli.config.out or Path(trainer.log_dir or ".") / "components.csv")
+    check_not_inputs([out], cli.config)
     trainer.callbacks.append(ComponentWriter(out, cli.config.overwrite))
     trainer.predict(cli.model, datamodule=cli.datamodule, return_predictions=False)
     found = ", which has ids alone: the fit found no component" * (cli.model.record.n_found == 0)
