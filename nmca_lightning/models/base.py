@@ -230,6 +230,8 @@ class MultiviewModel(LightningModule):
         views: Any = self.example_input_array if input_sample is None else input_sample
         if views is None:
             views = [torch.ones(2, *(size or 2 for size in shape)) for shape in self.view_shapes]
+            for index, lags in enumerate(self.record.lags):
+                views[index] = views[index][..., 0] if lags else views[index]
         return export.to_onnx(
             self.predictor, file_path, views[0] if len(views) == 1 else views, **options
         )
