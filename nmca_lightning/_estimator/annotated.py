@@ -21,8 +21,8 @@ Homes = dict[int, tuple[Any, str]]
 def find_homes(target: Any, record: Record, named: Sequence[str | None] | None) -> Homes:
     """Where ``target`` holds the fitted views: as ``named``, or where ``transform`` finds them."""
     if named is None:
-        views = modalities(target) if is_annotated(target) else target
         try:
+            views = modalities(target) if is_annotated(target) else target
             found = place_views(views, record.names, record.channels)
         except InputError as error:
             notify(f"Wrote only the shared estimate; name the modalities for the rest. {error}")

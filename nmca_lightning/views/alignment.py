@@ -63,16 +63,18 @@ def place_views(
 ) -> dict[int, Any]:
     """Each view under the number of the fitted view that it is.
 
-    Modalities have no order, and go by their names. Other views go by position or, where some are
-    absent, by their channels and then their names.
+    Modalities have no order, and go by their names or else their channels. Other views go by
+    position or, where some are absent, by their channels and then their names.
     """
-    if all(isinstance(view, View) and view.home and view.home.modality for view in views):
-        by_name = dict(zip(view_names(views), views, strict=True))
-        if found := {place: by_name[name] for place, name in enumerate(names) if name in by_name}:
-            return found
+    is_unordered = all(isinstance(v, View) and v.home and v.home.modality for v in views)
+    by_name = dict(zip(view_names(views), views, strict=True)) if is_unordered else {}
+    if found := {place: by_name.pop(name) for place, name in enumerate(names) if name in by_name}:
+        if by_name and len(found) < len(names):
+            notify(f"Left out {some([*by_name])}, as the model was fitted to {some(names)}")
+        return found
     if len(views) > len(names):
         raise InputError(f"The model takes {len(names)} views, not {len(views)}")
-    places = []
+    places, fewer = [], f", not {len(views)}" * (len(views) < len(names))
     for place, view in enumerate(views):
         titles = view.channels if isinstance(view, View) else getattr(view, "columns", None)
         titles = view.var.index if is_annotated(view) else titles
@@ -85,17 +87,20 @@ def place_views(
             for name, known in zip(names, channels, strict=True)
         ]
         best = ranks.index(max(ranks))
-        if len(views) == len(names) and ranks[best][0] > max(0.5, 2 * ranks[place][0]):
+        is_elsewhere = ranks[best][0] > max(0.5, 2 * ranks[place][0])
+        by_position = len(views) == len(names) and not (is_unordered and is_elsewhere)
+        if by_position and is_elsewhere:
             raise InputError(
                 f"View {place + 1} has the channels of {names[best]}, but the model was fitted to "
                 f"{', '.join(names)}, in that order. Reorder the views"
             )
-        if len(views) < len(names) and (ranks.count(ranks[best]) > 1 or best in places):
+        place = place if by_position else best
+        if place in places or (not by_position and ranks.count(ranks[best]) > 1):
             raise InputError(
-                f"The model takes {len(names)} views, not {len(views)}, and no names tell which "
-                f"of {some(names)} these are. In Python, give None for an absent view"
+                f"The model takes {len(names)} views{fewer}, and no names tell which of "
+                f"{some(names)} these are. In Python, give a list, with None for an absent view"
             )
-        places.append(place if len(views) == len(names) else best)
+        places.append(place)
     return {place: view for place, view in zip(places, views, strict=True) if view is not None}
 
 

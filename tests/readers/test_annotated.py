@@ -187,6 +187,16 @@ def test_modalities_go_by_name_and_those_without_a_matrix_are_left_out(nmca, tol
     assert_allclose(np.load("new.npz")["adt"], fit.transform([None, ADT])[1], atol=1e-5)
 
 
+def test_modalities_of_other_names_go_by_their_channels_or_are_named(cells, told):
+    rna, adt = cells["rna"][10:].copy(), cells["adt"][::-1].copy()
+    fit, new = cca().fit([rna, adt]), mudata.MuData({"prot": adt, "rna": rna})
+    assert_allclose(fit.transform(new), fit.transform([RNA[10:], ADT[10:]]))
+    fit.annotate(new)
+    assert_own_results([rna, adt], [RNA[10:], ADT[10:]])
+    assert fit.fit(cells).transform(new)[1] is None
+    assert "Left out 'prot'" in told.text
+
+
 def test_a_layer_is_read_from_a_file_that_has_no_x():
     obs, var = pd.DataFrame(index=CELLS), pd.DataFrame(index=[*"abcdefgh"])
     anndata.AnnData(None, obs, var, layers={"counts": RNA}).write("a.h5ad")
