@@ -33,7 +33,7 @@ def _recovered(draw: simulated.Draw) -> tuple[np.ndarray, str, float]:
     """The sources of all rows, the kinds of curve that were chosen, and the fit's CPU seconds."""
     train = [view[_parts(draw)[0]] for view in draw.views]
     fit, seconds = timed(_fit, train, draw.sources.shape[1])
-    kinds = "+".join(sorted({own["kind"] for own in fit.model_.record.curves}))
+    kinds = "+".join(sorted({own["kind"] for own in fit.curves_}))
     return fit.shared(draw.views), kinds, seconds
 
 
@@ -70,6 +70,31 @@ def noisy(cases: list[str] | None = None, seeds: int = 5, first_seed: int = 7000
         kinds = ", ".join(f"{kind} {count}" for kind, count in chosen.most_common())
         medians = np.median([ours, limit, ours / limit, seconds], axis=1)
         row(case, *medians[:3], np.max(ours / limit), kinds, medians[3])
+
+
+def straight(seeds: int = 300, first_seed: int = 7000) -> None:
+    """How often dist on fresh rows is 0.05 above linear CCA's, where straight lines are the truth:
+    400 rows of one source in 8 + 6 noisy channels."""
+    laws = {
+        "Normal": lambda rng: rng.normal(size=2400),
+        "Student, 2.5": lambda rng: rng.standard_t(2.5, 2400),
+    }
+    heading("Source", f"Behind, of {seeds}", "Worst gap", "Curves")
+    for name, law in laws.items():
+        gaps, chosen = [], Counter()
+        for seed in range(first_seed, first_seed + seeds):
+            source = law(rng := np.random.default_rng(seed))[:, None]
+            views = [source * rng.normal(size=w) + rng.normal(size=(2400, w)) for w in (8, 6)]
+            fits = [_fit([view[:400] for view in views], 1, model) for model in ("spline", "cca")]
+            ours, linear = (dist(fit.shared(views)[400:], source[400:]) for fit in fits)
+            gaps.append(ours - linear)
+            chosen[fits[0].curves_[0]["kind"]] += 1
+        row(
+            name,
+            np.sum(np.array(gaps) > 0.05),
+            max(gaps),
+            ", ".join(f"{k} {n}" for k, n in chosen.items()),
+        )
 
 
 def gaps(
@@ -153,4 +178,4 @@ def drift(data: Path) -> None:
         row(f"{share:.0%}", *[mean_correlation(m(list(train), list(test), 2)[1]) for m in methods])
 
 
-COMMANDS = [exact, noisy, gaps, unseen, real, peers, drift, picture]
+COMMANDS = [exact, noisy, straight, gaps, unseen, real, peers, drift, picture]

@@ -14,6 +14,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
 
 from benchmarks.common import dist, heading, row, timed
+from benchmarks.studies import random_studies
 from nmca_lightning import SharedComponents, read_views
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.evidence import LEVEL
@@ -82,6 +83,19 @@ def shared_covariates(rng, strength):
     return views, {"covariates": covariates}, source
 
 
+def slopes_by_site(rng, strength):
+    views, source = with_source(rng, 400, strength)
+    age, site = rng.uniform(20, 80, 400), rng.integers(4, size=400)
+    views += (age[:, None] - 50) / 17 * rng.normal(size=(2, 4, 8))[:, site]
+    covariates = pd.DataFrame({"age": age, "site": [f"site {n}" for n in site]})
+    return list(views), {"covariates": covariates}, source
+
+
+def sinusoids(rng):
+    waves = np.sin(np.arange(1000)[:, None] * rng.uniform(0.01, 0.5, 6) + rng.uniform(0, 7, 6))
+    return waves @ rng.normal(size=(6, 5)) + rng.normal(0, 0.3, (1000, 5))
+
+
 GROUPS = np.arange(1000) // 25
 UNRELATED = {
     "gaussian": pair(lambda rng: rng.normal(size=(600, 5))),
@@ -89,6 +103,7 @@ UNRELATED = {
     "wide": pair(lambda rng: rng.normal(size=(80, 100))),
     "ar-0.95": pair(lambda rng: autoregressive(rng, 0.95)),
     "ar-0.99": pair(lambda rng: autoregressive(rng, 0.99)),
+    "sinusoids": pair(sinusoids),
     "grouped": pair(
         lambda rng: rng.normal(size=(40, 5))[GROUPS] + rng.normal(0, 0.5, (1000, 5)), groups=GROUPS
     ),
@@ -103,10 +118,12 @@ DESIGNS = {
     "20-runs": grouped(20, 30, "runs"),
     "20-runs-uneven": grouped(20, 30, "runs", uneven=True),
     "5-groups": grouped(5, 120, "groups", offsets=3),
+    "2-groups": grouped(2, 200, "groups"),
     "twice": copies(),
     "copies-uneven": copies(uneven=True),
     "gaps": shared_gaps,
     "covariates": shared_covariates,
+    "slopes": slopes_by_site,
 }
 PLANTED = [
     ("paper", "gaussian"),
@@ -133,10 +150,11 @@ def unrelated(
     cases: int = 200, only: tuple[str, ...] = (), model: str = "spline", seed: int = 1000
 ):
     """How often unrelated views of each kind give any component."""
-    heading("Views", f"Any component, of {cases}", "CPU seconds a fit")
+    heading("Views", f"Any component, of {cases}", "Unmarked", "CPU seconds a fit")
     for name, draws in cases_of(UNRELATED | DESIGNS, only, cases, seed, strength=0):
         fits, seconds = zip(*(timed(auto, v, model, **given) for v, given, _ in draws), strict=True)
-        row(name, sum(fit.n_components_ > 0 for fit in fits), np.mean(seconds))
+        marks = [fit.evidence_.marks[0] for fit in fits if fit.n_components_]
+        row(name, len(marks), marks.count(""), np.mean(seconds))
 
 
 def designs(cases: int = 50, only: tuple[str, ...] = (), model: str = "spline", seed: int = 1000):
@@ -333,4 +351,4 @@ def cost(most_rows: int = 100_000, seed: int = 1000):
             row(title, *(timed(fit.fit, views)[1] for fit in fits))
 
 
-COMMANDS = [unrelated, designs, sharing, power, planted, studies, real, air, cost]
+COMMANDS = [unrelated, designs, random_studies, sharing, power, planted, studies, real, air, cost]

@@ -38,7 +38,8 @@ def _gut(folder: Path) -> Pair:
     )
     about = about.loc[genera.index].astype(str)
     views = [genera, metabolites.loc[genera.index]]
-    return Pair(views, about["Study.Group"].to_numpy(), about["Subject"].to_numpy())
+    labels = about["Study.Group"].to_numpy() if "Study.Group" in about else None
+    return Pair(views, labels, about["Subject"].to_numpy())
 
 
 def _tables(folder: Path, *names: str, label: int = 0, index_col: int | None = 0) -> Pair:

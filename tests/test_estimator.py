@@ -151,7 +151,9 @@ def test_bad_input_gives_one_clear_error(name, damage, message, views):
 
 
 def test_misuse_after_fitting_is_explained(views):
-    model = small("kcca").fit(views)
+    model = SharedComponents(2, "kcca", model_options={"scaling": "channel"}, assess=False).fit(
+        views
+    )
     for call, given, message in [
         (model.transform, views[:2], "takes 3 views, not 2"),
         (model.transform, views[::-1], "view0 has shape"),
@@ -260,7 +262,7 @@ def test_many_rows_are_streamed_and_a_bounded_set_is_left_out():
 def test_huge_groups_are_not_lost_to_the_final_model():
     views, groups = make_views(24_000)[:2], np.arange(24_000) // 8000
     assessed, plain = (small("cca", assess=a).fit(views, groups=groups) for a in (True, False))
-    assert_array_equal(assessed.shared(views), plain.shared(views))
+    np.testing.assert_allclose(assessed.shared(views), plain.shared(views), atol=1e-10)
 
 
 def test_an_extra_fit_leaves_the_users_modules_and_folders_alone(views):

@@ -14,8 +14,6 @@ from nmca_lightning._data.rows import paired_rows
 from nmca_lightning._numerics.lagged import LaggedMoments
 from nmca_lightning.datamodules import ArrayViews, MNEViews
 from nmca_lightning.errors import InputError
-from nmca_lightning.evidence.design import find_design
-from nmca_lightning.evidence.plan import plan_folds
 from nmca_lightning.models import CCA, NMCA
 from nmca_lightning.solvers.lagged import fit_lagged
 from nmca_lightning.solvers.linear import fit_linear
@@ -76,7 +74,7 @@ def test_lagged_moments_are_those_of_the_lagged_matrix(seed):
 
 def test_long_series_get_the_same_fit_from_their_moments():
     data = pair_views(listening(22_000), groups=np.arange(22_000) // 3000)
-    rows = paired_rows(with_lags(data, [range(-2, 1), range(1, 7)]))
+    rows = paired_rows(with_lags(data, [range(-2, 1), range(1, 7)])).with_design()
     quick = fit_lagged([torch.clone] * 2, rows, 2, [0.0, 0.0])
     plain = fit_linear(lambda views: [v.flatten(1) for v in views], rows, 2, [0.0, 0.0])
     for ours, theirs in zip(quick.directions.weights, plain.directions.weights, strict=True):
@@ -92,8 +90,8 @@ def test_no_sample_is_read_on_both_sides_of_a_split(n_groups):
     source = MNEViews(raw, ["eeg", "mag"], 6 / n_groups, lags=[range(-3, 6), None])
     if n_groups == 1:
         source = ArrayViews(source.recordings.data.views, lags=source.lags)
-    design = find_design(paired_rows(source.data))[1]
-    splits = [*plan_folds(design, cross_validate=True).folds, *plan_folds(design).folds]
+    rows = paired_rows(source.data).with_design()
+    splits = [*rows.split(every_row=True), *rows.split()]
     for parts in [*splits, [source.rows(part) for part in ("train", "val", "test")]]:
         read = [part.take().views[0].unique() for part in parts]
         assert min(map(len, read)) > 10

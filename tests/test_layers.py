@@ -21,4 +21,4 @@ PARTS = {
 def test_a_package_imports_only_from_earlier_layers(name):
     used = set(re.findall(r"from nmca_lightning(?:\.| import )(_?[a-z]\w+)", PARTS[name])) - {name}
     assert not {other for other in used if LAYERS[other] >= LAYERS[name]}
-    assert LAYERS[name] >= 7 or not re.search(r"(from|import) lightning", PARTS[name])
+    assert LAYERS[name] >= 9 or not re.search(r"(from|import) lightning", PARTS[name])

@@ -159,9 +159,9 @@ def sequenced(n_rows=400):
 def test_depth_is_removed_in_new_rows_and_in_a_checkpoint():
     views, source, depth = sequenced()
     train, fresh = [view[:300] for view in views], [view[300:] for view in views]
-    assert likeness(SharedComponents(1).fit(train).shared(fresh), depth[300:]) > 0.7
+    assert likeness(SharedComponents(1).fit(train).shared(fresh), depth[300:]) > 0.9
     fit = SharedComponents(1, depth=True).fit(train)
-    assert likeness(fit.shared(fresh), source[300:]) > 0.85
+    assert likeness(fit.shared(fresh), source[300:]) > 0.9
     assert likeness(fit.shared([None, views[1]]), depth) < 0.15
     fit.save("fit.ckpt")
     assert_allclose(load("fit.ckpt").shared(fresh), fit.shared(fresh), atol=1e-5)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nmca_lightning._data.splits import codes
 from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning._data.windows import Windows
+from nmca_lightning._numerics.groups import codes
 from nmca_lightning.errors import InputError
 
 Lags = list[list[int] | str | None] | str | None

@@ -10,24 +10,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning._data.lags import whole_rows
-from nmca_lightning._data.splits import N_FOLDS, Splitter, codes
+from nmca_lightning._data.lags import apart_from, at_one_lag, whole_rows
 from nmca_lightning._data.viewset import ViewSet, value_codes
+from nmca_lightning._design.design import Design
+from nmca_lightning._design.search import CV, find_design
 from nmca_lightning._notices import notify
+from nmca_lightning._numerics import budgets
+from nmca_lightning._numerics.columns import standardise, zero_gaps
+from nmca_lightning._numerics.groups import codes
 from nmca_lightning._numerics.processes import Processes
 from nmca_lightning.errors import InputError
 
 # Blocks that stay in the processor's cache are handled twice as fast.
 _BLOCK_VALUES = 2**19
 _MAX_BLOCK_ROWS = 2**13
+# Channels of a view in which the design is looked for.
+_DESIGN_CHANNELS = 128
 
 
 class Views(list[Any]):
-    """The views of some rows, with those rows' ``ViewSet.context`` if they have one."""
+    """The views of some rows, with those rows' ``ViewSet.context`` and numbers, where known."""
 
-    def __init__(self, views: Iterable[Any] = (), context: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        views: Iterable[Any] = (),
+        context: Tensor | None = None,
+        numbers: np.ndarray | None = None,
+    ) -> None:
         super().__init__(views)
-        self.context = context
+        self.context, self.numbers = context, numbers
 
 
 def in_float64(views: Sequence[Any]) -> Views:
@@ -65,17 +76,29 @@ def as_tensor(array: np.ndarray) -> Tensor:
 
 
 def _fetch(view: Any, rows: np.ndarray) -> np.ndarray:
-    # Twice as fast as indexing, but it would first copy all of an array in another layout.
-    in_order = isinstance(view, np.ndarray) and view.flags.c_contiguous
-    return view.take(rows, axis=0) if in_order else view[rows]
+    if isinstance(view, np.ndarray):
+        # Twice as fast as indexing, but it would first copy all of an array in another layout.
+        return view.take(rows, axis=0) if view.flags.c_contiguous else view[rows]
+    if (np.diff(rows) > 0).all():
+        return view[rows]
+    # A stream reads only rising rows.
+    rising, places = np.unique(rows, return_inverse=True)
+    return view[rising][places]
+
+
+def _design_channels(sample: np.ndarray, count: int) -> np.ndarray:
+    """The least skewed of (rows, channels), which says nothing of their order or their units."""
+    scaled = zero_gaps(standardise(sample))
+    skews = np.where(scaled.any(axis=0), np.abs((scaled * scaled * scaled).mean(axis=0)), np.inf)
+    return np.flatnonzero(skews.round(6) <= np.sort(skews.round(6))[:count][-1])[: 2 * count]
 
 
 class Rows:
-    """The rows ``index`` (rising) of ``data``. Iterating gives them all, in order, in blocks."""
+    """The rows ``index`` of ``data``. Iterating gives them all, in that order, in blocks. Subsets
+    keep the ``design``."""
 
-    def __init__(self, data: ViewSet, index: np.ndarray) -> None:
-        self.data = data
-        self.index = index
+    def __init__(self, data: ViewSet, index: np.ndarray, design: Design | None = None) -> None:
+        self.data, self.index, self.design = data, index, design
         self.count = len(index)
         self.row_values = sum(math.prod(view.shape[1:]) for view in data.views)
         self.block_rows = min(_MAX_BLOCK_ROWS, max(64, _BLOCK_VALUES // self.row_values))
@@ -104,7 +127,7 @@ class Rows:
         context = None if self.data.context is None else as_tensor(self.data.context[rows])
         return Batch(
             context=context,
-            views=Views((as_tensor(_fetch(view, rows)) for view in self.data.views), context),
+            views=Views((as_tensor(_fetch(view, rows)) for view in self.data.views), context, rows),
             rows=torch.from_numpy(positions),
             labels=None if self._classes is None else torch.from_numpy(self._classes[positions]),
             sources=None if sources is None else as_tensor(sources[rows]),
@@ -114,24 +137,62 @@ class Rows:
         """What ``function`` makes of each block's views, joined along ``dim`` on the CPU."""
         return torch.cat([function(block.views).cpu() for block in self or [self.take()]], dim)
 
+    def at(self, index: np.ndarray) -> "Rows":
+        return Rows(self.data, index, self.design)
+
     def sample(self, limit: int) -> "Rows":
         """At most ``limit`` of these rows: always the same ones, in their order."""
         if self.count <= limit:
             return self
         positions = np.random.default_rng(0).choice(self.count, limit, replace=False)
-        return Rows(self.data, self.index[np.sort(positions)])
+        return self.at(self.index[np.sort(positions)])
+
+    def few(self) -> "Rows":
+        return self.sample(min(budgets.FEW_ROWS, budgets.quick_rows(self.row_values)))
+
+    def quick(self) -> "Rows":
+        return self.sample(budgets.quick_rows(self.row_values))
+
+    def ample(self) -> "Rows":
+        return self.sample(budgets.ample_rows(self.row_values))
 
     def share(self, processes: Processes) -> "Rows":
         """One process's share of these rows."""
-        return Rows(self.data, self.index[processes.span(self.count)])
+        return self.at(self.index[processes.span(self.count)])
+
+    def with_design(self, cv: CV = None) -> "Rows":
+        """With their design. Independent rows are put in an order that follows from their values,
+        so that the given one changes nothing."""
+        data = self.data
+        series = Rows(at_one_lag(data), self.index)
+        count = max(4, min(_DESIGN_CHANNELS, budgets.QUICK_VALUES // self.count // 8))
+        picks = [_design_channels(v.flatten(1).numpy(), count) for v in series.few().take().views]
+        blocks = [[v.flatten(1)[:, p] for v, p in zip(b.views, picks, strict=True)] for b in series]
+        design, turns = find_design(
+            [torch.cat(parts).numpy() for parts in zip(*blocks, strict=True)],
+            self.index,
+            self.groups,
+            None if data.labels is None else data.labels[self.index],
+            cv,
+            is_series=bool(data.lags or data.rate),
+            noun=data.group_noun,
+        )
+        in_memory = all(isinstance(view, np.ndarray) for view in data.views)
+        is_shuffled = in_memory and self.count <= budgets.MANY_ROWS and not design.serial
+        return Rows(data, turns if is_shuffled else self.index, design)
 
     def folds(self) -> Tensor:
         """(rows,) the fold of each row, for choosing a solver's settings."""
-        splitter = Splitter(self.count, self.groups)
-        if self.data.lags and not (splitter.grouped and splitter.n_units >= N_FOLDS):
-            # Lags would reach across the ends of short runs.
-            return torch.from_numpy(Splitter(self.count, serial=True).folds(N_FOLDS))
-        return torch.from_numpy(splitter.interleaved_folds())
+        assert self.design is not None
+        return torch.from_numpy(self.design.folds(self.index))
+
+    def split(self, every_row: bool = False) -> list[tuple["Rows", "Rows"]]:
+        """``Design.split``, without the training rows whose lags reach the test rows."""
+        assert self.design is not None
+        return [
+            (self.at(apart_from(self.data, train, test)), self.at(test[: budgets.MANY_ROWS]))
+            for train, test in self.design.split(self.index, every_row)
+        ]
 
     def fingerprint(self) -> str:
         """A digest of which rows these are and of a sample of their values."""

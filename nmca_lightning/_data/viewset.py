@@ -31,7 +31,7 @@ class ViewSet:
         groups: (rows,) rows of one group stay on one side of every split.
         covariates: (rows,) columns by name, which every model removes. Those of objects are
             categorical.
-        centres_groups: Whether models also remove each group's offset.
+        limits: ``Record.limits``, once the gross errors have been looked for.
         depth: For each view, whether models also remove what its rows' totals explain of it.
         sources: (rows, K) the true shared components. They too only score results.
         paired: Rising numbers of the rows that have two views or more; None if all do.
@@ -53,7 +53,7 @@ class ViewSet:
     sources: np.ndarray | None = None
     paired: np.ndarray | None = None
     covariates: dict[str, np.ndarray] = field(default_factory=dict)
-    centres_groups: bool = False
+    limits: list[dict[str, list[float]]] | None = None
     depth: tuple[bool, ...] = ()
     joined: bool = False
     caveats: tuple[str, ...] = ()
@@ -74,6 +74,14 @@ class ViewSet:
         groups = np.full(len(self), np.nan) if self.groups is None else self.groups
         columns = [self.covariates[name] for name in sorted(self.covariates)]
         return np.column_stack([value_codes(column) for column in (*columns, groups)])
+
+    @property
+    def group_noun(self) -> str:
+        """What the groups are: the user's own, or those that a recording was cut into."""
+        if self.rate is None or self.groups is None or self.segments is None:
+            return "group"
+        is_cut = (self.groups[1:] != self.groups[:-1]) & (np.diff(self.segments) == 0)
+        return "block of time" if is_cut.any() else "trial"
 
     @property
     def lags(self) -> list[list[int] | None]:

@@ -1,8 +1,9 @@
 """What a fitted estimator does with new rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, ClassVar
+from dataclasses import asdict, replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -16,21 +17,26 @@ from nmca_lightning._data.rows import Rows, Views, in_float64
 from nmca_lightning._data.viewset import ViewSet, component_names
 from nmca_lightning._estimator.annotated import find_homes, write_back
 from nmca_lightning._estimator.columns import split_table
-from nmca_lightning._inspection.prediction import ViewPredictor
-from nmca_lightning._inspection.removal import Removal
+from nmca_lightning._inspection.prediction import predict_view, view_number
+from nmca_lightning._inspection.removal import remove_components
 from nmca_lightning._inspection.responses import response_functions
-from nmca_lightning._inspection.variance import Parts
+from nmca_lightning._inspection.variance import private_components
+from nmca_lightning._numerics.columns import Arrays
+from nmca_lightning._numerics.linalg import component_correlations
+from nmca_lightning._pipeline.solved import Solver
+from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning._predictor.record import check_shapes
 from nmca_lightning._readers.meeg import recordings_as_fitted
 from nmca_lightning.errors import InputError, explaining_memory
-from nmca_lightning.metrics import ComponentCorrelation
-from nmca_lightning.models.base import MultiviewModel
 from nmca_lightning.progress import Progress
 from nmca_lightning.views.alignment import align_views
 from nmca_lightning.views.annotated import is_annotated, unpack
 from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.frames import as_frame
 from nmca_lightning.views.gather import PairedViews, is_mne
+
+if TYPE_CHECKING:
+    from nmca_lightning.models import MultiviewModel
 
 
 class FittedComponents(TransformerMixin, BaseEstimator):
@@ -45,20 +51,40 @@ class FittedComponents(TransformerMixin, BaseEstimator):
     __metadata_request__transform: ClassVar = {"views": UNUSED}
     __metadata_request__score: ClassVar = {"views": UNUSED}
 
+    model: Any
     columns: Any
     progress: bool
-    model_: MultiviewModel
     n_components_: int
     loadings_: list[pd.DataFrame]
     weights_: list[pd.DataFrame] | None
-    _parts: list[Parts]
-    _removal: Removal | None
-    _predictor: ViewPredictor | None
+    _predictor: Predictor
+    # A solved model has a solver, and gets its module only when that is asked for.
+    _solver: Solver | None
+    _module: "MultiviewModel | None" = None
+    _had_groups: bool
+    _parts: list[Arrays]
+    _removal: Arrays | None
+    _prediction: Arrays | None
 
-    def _model(self) -> MultiviewModel:
-        if not hasattr(self, "model_"):
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_prediction")
+
+    def _fitted(self) -> Predictor:
+        if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit first")
-        return self.model_
+        return self._predictor
+
+    @property
+    def model_(self) -> "MultiviewModel":
+        predictor = self._fitted()
+        if self._module is None:
+            assert self._solver is not None
+            kind = getattr(import_module("nmca_lightning.models"), self._solver.module)
+            self._module = kind(
+                predictor.shapes, predictor.n_components, **asdict(self._solver)
+            ).eval()
+            self._module.predictor = predictor
+        return self._module
 
     def _unpack(self, given: Any, groups: Any, covariates: Any, is_fit: bool = False) -> Any:
         """A list of views, and the values of any groups and covariates that were given by name."""
@@ -67,13 +93,13 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         if self.columns is not None:
             return split_table(self, given, groups, covariates, is_fit)
         if not is_fit and isinstance(given, list) and any(map(is_mne, given)):
-            record = self.model_.record
+            record = self._predictor.record
             return recordings_as_fitted(given, record.names, record.channels), groups, covariates
         views, _, groups, covariates = unpack(given, None, groups, covariates)
         return views, groups, covariates
 
     def _aligned(self, given: Any, covariates: Any, groups: Any, adjusts: bool = True) -> ViewSet:
-        record = self._model().record
+        record = self._fitted().record
         wanted = [own["name"] for own in record.covariates] * adjusts
         holders = given if isinstance(given, list) else [given]
         if wanted and covariates is None:
@@ -84,7 +110,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
             covariates = covariate_columns(covariates, wanted)
         data = align_views(views, record.names, record.channels, covariates, groups)
         data = with_lags(data, record.lags, record.rate)
-        check_shapes(self.model_.predictor.shapes, data.views, data.names)
+        check_shapes(self._predictor.shapes, data.views, data.names)
         if adjusts:
             record.check_covariates(data)
         if len(views) == len(data.views):
@@ -139,31 +165,36 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         """
         if self.columns is not None:
             return self.shared(views, covariates, groups)
-        return self._apply(self._model(), self._aligned(views, covariates, groups))
+        return self._apply(self._fitted(), self._aligned(views, covariates, groups))
 
     def shared(self, views: Any, covariates: Any = None, groups: Any = None) -> np.ndarray:
         """(rows, K) the best estimate from the views given, weighed by their reliability."""
         data = self._aligned(views, covariates, groups)
-        return self._apply(lambda block: [self.model_.shared(block)], data)[0]
+        return self._apply(lambda block: [self._predictor.shared(block)], data)[0]
 
     def private(self, views: Any, covariates: Any = None, groups: Any = None) -> list[Any]:
         """For each view, (rows, R): its strongest components that no other view shares."""
         return self._private(self._aligned(views, covariates, groups))
 
     def _private(self, data: ViewSet) -> list[Any]:
-        model = self.model_.predictor
+        model = self._predictor
 
         def private(block: Any) -> list[Any]:
-            own = zip(self._parts, model(block), strict=True)
-            return [None if z is None else parts.private(model, block, z) for parts, z in own]
+            pairs = enumerate(zip(self._parts, model(block), strict=True))
+            return [
+                z if z is None else private_components(parts, n, model, block, z)
+                for n, (parts, z) in pairs
+            ]
 
-        titles = [[f"private_{r + 1}" for r in range(own.axes.shape[1])] for own in self._parts]
+        titles = [
+            [f"private_{r + 1}" for r in range(parts["axes"].shape[1])] for parts in self._parts
+        ]
         return self._apply(private, data, titles)
 
     def linearize(self, views: Any) -> list[Any]:
         """Each view with its distortion removed, up to each channel's scale and offset."""
         data = without_lags(self._aligned(views, None, None, adjusts=False))
-        return self._apply(self.model_.linearize, data, self.model_.record.channels)
+        return self._apply(self._predictor.linearize, data, self._predictor.record.channels)
 
     def remove(
         self, views: Any, components: Sequence[int], covariates: Any = None, groups: Any = None
@@ -171,7 +202,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         """Each view in its own units, as if these components, counted from 0, stayed at their
         medians. They are estimated from all the views given. If their channels are not those of
         the fit, in its order, the results are data frames that name them."""
-        model, count = self._model(), self.n_components_
+        model, count = self._fitted(), self.n_components_
         chosen = sorted(set(np.ravel(components).tolist()), key=str)
         if not all(type(k) is int and 0 <= k < count for k in chosen):
             raise InputError(
@@ -181,44 +212,41 @@ class FittedComponents(TransformerMixin, BaseEstimator):
             raise InputError("remove needs a fit with components, predictor=True and no depth")
         data = self._aligned(views, covariates, groups)
         own = self._apply(model, replace(data, joined=False))
-        found = self._removal.remove(model.predictor, data.views, own, chosen)
+        found = remove_components(self._removal, model, data.views, own, chosen)
         data = replace(data, joined=data.joined or data.rematched)
         return self._labelled(found, data, model.record.channels)
 
     def response_functions(self) -> list[pd.DataFrame | None]:
         """For each view with lags, or trials as rows, its ``weights_`` indexed by channel and lag:
         in seconds for a recording, and otherwise in rows. None for the other views."""
-        model = self._model()
+        model = self._fitted()
         if self.weights_ is None:
             raise InputError("This model mixes channels, so it has no response functions")
-        return response_functions(model.predictor, self.weights_)
+        return response_functions(model, self.weights_)
 
     def predict_view(
         self, views: Any, target: int | str, covariates: Any = None, groups: Any = None
     ) -> np.ndarray:
         """``(rows, *shape)`` the view ``target``, by number or name, from the others and in its own
         units. Its own entry in ``views`` may be None."""
-        channels = self._model().record.channels
-        if (predictor := self._predictor) is None:
+        model = self._fitted()
+        if (fit := self._prediction) is None:
             raise InputError("predict_view needs a fit with predictor=True")
-        titles = [channels[predictor.number_of(target)]]
-        data = self._aligned(views, covariates, groups)
-        return self._apply(lambda block: [predictor.predict(block, target)], data, titles)[0]
+        index, data = (
+            view_number(target, model.record.names),
+            self._aligned(views, covariates, groups),
+        )
+        titles = [model.record.channels[index]]
+        return self._apply(lambda block: [predict_view(fit, model, block, index)], data, titles)[0]
 
     def score(self, views: Any, y: Any = None, covariates: Any = None, groups: Any = None) -> float:
         """The correlation between views, averaged over components and pairs; 0 if K is 0."""
-        metric = ComponentCorrelation(sync_on_compute=False)
-
-        def update(block: list[Any]) -> list[Any]:
-            components = [own for own in self.model_(block) if own is not None]
-            if len(components) < 2:
-                raise InputError("A score needs two or more views")
-            if self.n_components_:
-                metric.update(components)
-            return []
-
-        self._apply(update, self._aligned(views, covariates, groups))
-        return float(metric.compute().mean()) if self.n_components_ else 0.0
+        data = replace(self._aligned(views, covariates, groups), joined=False)
+        components = [z for z in self._apply(self._predictor, data) if z is not None]
+        if len(components) < 2:
+            raise InputError("A score needs two or more views")
+        correlations = component_correlations(torch.from_numpy(np.stack(components)))
+        return float(correlations.mean().nan_to_num())
 
     def annotate(
         self,
@@ -242,16 +270,16 @@ class FittedComponents(TransformerMixin, BaseEstimator):
             raise InputError("Results can be written only into AnnData and MuData objects")
         data = self._aligned(target if views is None else views, None, None)
         data = replace(data, joined=True)
-        shared, *own = self._apply(lambda block: [*self.model_.predict_views(block)], data)
+        shared, *own = self._apply(lambda block: [*self._predictor.predict_views(block)], data)
         write_back(
             target,
-            find_homes(target, self.model_.record, modalities),
-            self.model_.record.names,
+            find_homes(target, self._predictor.record, modalities),
+            self._predictor.record.names,
             {f"X_{key}": shared},
             {f"X_{key}_own": own, f"X_{key}_private": self._private(data)},
             {f"{key}_loadings": self.loadings_, f"{key}_weights": self.weights_},
         )
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        self._model()
+        self._fitted()
         return np.array(component_names(self.n_components_), dtype=object)

@@ -1,49 +1,44 @@
 """The estimator's settings, its fit, and its files."""
 
-from dataclasses import replace
-from inspect import signature
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 
 from nmca_lightning._data.lags import Lags, with_lags
-from nmca_lightning._data.memory import remembering
 from nmca_lightning._data.rows import Rows, in_float64, paired_rows
-from nmca_lightning._data.splits import codes
 from nmca_lightning._data.viewset import ViewSet, component_names
+from nmca_lightning._design.search import CV
 from nmca_lightning._estimator.applying import FittedComponents
-from nmca_lightning._estimator.storage import decode, encode
-from nmca_lightning._inspection.prediction import ViewPredictor
-from nmca_lightning._inspection.removal import Removal
+from nmca_lightning._estimator.saving import load_fit, save_fit
+from nmca_lightning._inspection.prediction import fit_prediction
+from nmca_lightning._inspection.removal import fit_removal
 from nmca_lightning._inspection.resampling import resample_channels
-from nmca_lightning._inspection.variance import Decomposition, correlations_with_rest
+from nmca_lightning._inspection.variance import Decomposition
 from nmca_lightning._notices import some
+from nmca_lightning._pipeline.fit import Fit, fit
+from nmca_lightning._pipeline.learner import Learner, checked_count
+from nmca_lightning._pipeline.solved import SOLVERS, Linear, Solver, Spline
+from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning._predictor.record import training_ranges
-from nmca_lightning.errors import InputError
-from nmca_lightning.evidence.assessment import as_final, gather_evidence
-from nmca_lightning.evidence.candidates import Candidates, has_cca_heads
-from nmca_lightning.evidence.design import find_design
-from nmca_lightning.evidence.fitter import Fitter
-from nmca_lightning.evidence.members import find_members
-from nmca_lightning.evidence.result import LEVEL
-from nmca_lightning.evidence.selection import select
+from nmca_lightning.errors import InputError, explaining_memory
 from nmca_lightning.isa.estimator import ISA
-from nmca_lightning.models import checkpoints
-from nmca_lightning.models.base import MultiviewModel
-from nmca_lightning.models.catalog import model_class, saved_class
 from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.sparse import NSelected
-from nmca_lightning.views.gather import pair_views, with_times
+from nmca_lightning.views.gather import pair_views
+
+if TYPE_CHECKING:
+    from nmca_lightning.models import MultiviewModel
 
 _ISA_ROWS = 100_000
-# Rows in time order are resampled in so many unbroken stretches.
-_STRETCHES = 20
+_FITTED = ("_module", "_prediction")
 _NEEDS_COLUMNS = (
     "scikit-learn's tools take one table, and would split a list of views as if they were rows. "
     "Put the views side by side, and give SharedComponents(columns=[...])"
@@ -68,20 +63,19 @@ def _depths(depth: Any, names: list[str]) -> tuple[bool, ...]:
 
 
 @torch.no_grad()
-def _unmix(model: MultiviewModel, rows: Rows, isa: ISA) -> ISA:
+def _unmix(model: Predictor, rows: Rows, isa: ISA) -> ISA:
     """Fit ``isa`` to the model's shared estimate, and make its unmixing part of the model."""
     # No shared component counts as sensor noise, and unbroken runs keep the rows' time structure.
     isa.set_params(n_components=isa.n_components or model.n_components)
-    runs = [run[: _ISA_ROWS // 100] for run in np.array_split(rows.index, 100)]
-    sample = Rows(rows.data, np.concatenate(runs))
-    isa.fit(sample.collect(lambda views: model.shared(in_float64(views))).numpy())
+    runs = [run[: _ISA_ROWS // 100] for run in np.array_split(np.sort(rows.index), 100)]
+    isa.fit(rows.at(np.concatenate(runs)).collect(lambda x: model.shared(in_float64(x))).numpy())
     if len(isa.components_) != model.n_components:
         raise InputError(
             f"ISA must keep all {model.n_components} shared components, but kept "
             f"{len(isa.components_)}; lower the n_components of SharedComponents instead"
         )
     weights = torch.from_numpy(isa.components_.T.copy())
-    model.predictor.unmixing.set(weights=weights, offsets=torch.from_numpy(isa.mean_) @ weights)
+    model.unmixing.set(weights=weights, offsets=torch.from_numpy(isa.mean_) @ weights)
     model.record.groups = [[int(member) for member in group] for group in isa.groups_]
     return isa
 
@@ -96,19 +90,20 @@ class SharedComponents(FittedComponents):
         n_components: K, or ``"auto"`` for as many as hold on held-out rows, which may be none.
             By default half the narrowest view's width, and at most 10.
         model: "spline", "nmca", "dcca", "dccae", "dgcca", "cca", "kcca", "pca", an installed
-            model's name, or a class of your own.
+            model's name, or a class of your own. "auto" is "spline" or "kcca", whichever held-out
+            rows prefer.
         random_state: Fixes a trained model's validation rows, weights and batches. Solved models
             use no randomness.
         model_options: Further arguments of the model's class, such as ``{"encoder": "mlp"}``.
         trainer_options: Arguments of a trained model's Trainer, such as ``{"max_steps": 500}``.
         isa: True, or an ``ISA`` with its settings, unmixes the components into independent groups.
-        assess: Test the components on held-out rows. That takes extra fits or, above 20,000 rows,
-            up to 15,000 rows that the model does without. ``"auto"`` always does.
+        assess: Test the components on held-out rows. That takes an extra fit or, above 20,000 rows,
+            some rows that the curves or networks do without. ``"auto"`` always does.
         progress: Show the progress of work that takes over two seconds.
         predictor: Fit what ``predict_view`` and ``remove`` need. It takes seconds on thousands of
             channels.
-        cv: A scikit-learn splitter that states the design. By default it is found from the groups
-            and the order of the rows.
+        cv: States the design: "independent", "time", a number of folds, or a scikit-learn splitter.
+            By default it is found from the groups and the order of the rows.
         n_selected: How many channels have a weight in each component, or ``"auto"``: for all views
             or for each. By default all do.
         depth: Remove depth of sequencing: True for all views, a list for each, or views' names.
@@ -123,7 +118,7 @@ class SharedComponents(FittedComponents):
             describe the directions in falling order of correlation, so those before ISA;
             ``evidence_.unmixed`` has the correlations after it. Without ``assess`` the p-values
             are NaN, and the correlations come from rows that chose the model's settings.
-        evidence_: An ``Evidence`` with intervals, cautions and more; None without ``assess``.
+        evidence_: The verdict, intervals, cautions and more; None without ``assess``.
         shared_by_: (views, K) frame, True where a view shares a component; None without ``assess``.
         curves_: For each view of a model with curves, which kind was chosen and why.
         isa_, groups_: The fitted ISA and its lists of component numbers, or None.
@@ -142,7 +137,7 @@ class SharedComponents(FittedComponents):
     def __init__(
         self,
         n_components: int | Literal["auto"] | None = None,
-        model: str | type[MultiviewModel] = "spline",
+        model: "str | type[MultiviewModel]" = "spline",
         random_state: Any = None,
         model_options: dict[str, Any] | None = None,
         trainer_options: dict[str, Any] | None = None,
@@ -150,7 +145,7 @@ class SharedComponents(FittedComponents):
         assess: bool = True,
         progress: bool = True,
         predictor: bool = True,
-        cv: Any = None,
+        cv: CV = None,
         n_selected: NSelected = None,
         depth: bool | str | list[bool] | list[str] = False,
         columns: Any = None,
@@ -173,7 +168,7 @@ class SharedComponents(FittedComponents):
 
     def __sklearn_tags__(self) -> Tags:
         # A search reads the tags of an unfitted copy before it splits its input.
-        if self.columns is None and not hasattr(self, "model_"):
+        if self.columns is None and not self.__sklearn_is_fitted__():
             raise _NeedsColumns(f"This SharedComponents is not fitted. {_NEEDS_COLUMNS}")
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
@@ -184,18 +179,21 @@ class SharedComponents(FittedComponents):
             raise InputError(_NEEDS_COLUMNS)
         return super().set_output(transform=transform)
 
-    def _fitter(self) -> Fitter:
-        kind, options = model_class(self.model), dict(self.model_options or {})
-        if self.n_selected is not None:
-            if "n_selected" not in signature(kind).parameters:
-                raise InputError(
-                    f"n_selected needs the model 'spline' or 'cca', not {self.model!r}"
-                )
-            options["n_selected"] = self.n_selected
-        fitter = Fitter(kind, 0, options, self.trainer_options or {})
-        if fitter.kind.is_solved:
-            return fitter
-        return replace(fitter, seed=int(check_random_state(self.random_state).randint(2**31 - 1)))
+    def _learner(self, seed: int) -> Learner:
+        options = dict(self.model_options or {})
+        options |= {} if self.n_selected is None else {"n_selected": self.n_selected}
+        if self.n_selected is not None and self.model not in ("spline", "cca"):
+            raise InputError(f"n_selected needs the model 'spline' or 'cca', not {self.model!r}")
+        if self.model == "auto" or (self.model in SOLVERS and not self.trainer_options):
+            solver = SOLVERS[str(self.model)]
+            if unknown := sorted(options.keys() - {field.name for field in fields(solver)}):
+                raise InputError(f"The model {self.model!r} has no option {some(unknown)}")
+            return solver(**options)
+        # Lightning takes seconds to import, and a solved model does without it.
+        from nmca_lightning.models.catalog import model_class
+        from nmca_lightning.training.learner import ModuleLearner
+
+        return ModuleLearner(model_class(self.model), seed, options, self.trainer_options or {})
 
     def fit(self, views: Any, y: Any = None, groups: Any = None, covariates: Any = None) -> Self:
         """Fit to ``views``.
@@ -216,8 +214,15 @@ class SharedComponents(FittedComponents):
         if self.columns is None:
             # A list of views' components must escape scikit-learn's global choice of output.
             self.set_output(transform="default")
-        with Progress("Fitting", self.progress), remembering():
-            self._fit(self._fitter(), self.paired(views, groups, covariates, is_fit=True))
+        for name in [name for name in vars(self) if name.endswith("_") or name in _FITTED]:
+            delattr(self, name)
+        # scikit-learn's own parts, which the fit uses, must give arrays too.
+        with (
+            Progress("Fitting", self.progress),
+            explaining_memory(),
+            config_context(transform_output="default"),
+        ):
+            self._fit(self.paired(views, groups, covariates, is_fit=True))
         return self
 
     def fit_transform(
@@ -232,82 +237,89 @@ class SharedComponents(FittedComponents):
         lags = views.lags if self.lags is None and isinstance(views, ViewSet) else self.lags
         views, groups, covariates = self._unpack(views, groups, covariates, is_fit)
         data = pair_views(views, groups=groups, min_views=1, covariates=covariates)
-        data = with_lags(with_times(data, views), lags)
+        data = with_lags(data, lags)
         return replace(data, depth=_depths(self.depth, data.names))
 
-    def _fit(self, fitter: Fitter, data: ViewSet) -> None:
-        rows, design = find_design(paired_rows(data), self.cv)
-        self.shared_by_, candidates, matched = None, None, None
-        if self.assess or self.n_components == "auto":
-            selection = select(fitter, rows, design, self.n_components)
-            model, count = selection.model, selection.n_components
-            if candidates := selection.candidates:
-                n_passed = int(np.sum(candidates.tests().p_values[:count] < LEVEL))
-                members = find_members(model, rows, candidates, n_passed)[:, :count]
-                self.shared_by_ = pd.DataFrame(members, data.names, component_names(count))
+    def _fit(self, data: ViewSet) -> None:
+        widths = [int(np.prod(shape)) for shape in data.shapes]
+        wanted = self.n_components
+        wanted = (
+            wanted
+            if wanted == "auto"
+            else checked_count(
+                wanted, dict(enumerate(widths)) if wanted is None else {}, len(widths)
+            )
+        )
+        is_solved = self.model in SOLVERS
+        seed = 0 if is_solved else int(check_random_state(self.random_state).randint(2**31 - 1))
+        found = fit(learner := self._learner(seed), paired_rows(data), wanted, self.cv, self.assess)
+        model, rows, count = found.model, found.rows, found.n_components
+        self._predictor, self._had_groups, self.n_components_ = (
+            model,
+            data.groups is not None,
+            count,
+        )
+        self._solver = learner.of(model) if isinstance(learner, Solver) else None
+        if self._solver is None:
+            self._module = vars(learner)["module"]
+            # The range of the training rows takes in those that validated the model.
+            model.record.ranges = training_ranges(rows, model.shapes)
         else:
-            selection, model = None, fitter(rows, self.n_components)
-            count = model.n_components
-        unmixer = None
+            model.record.remember(rows)
+        self.isa_ = None
         if self.isa is not False and count:
-            isa = ISA(random_state=fitter.seed) if self.isa is True else clone(self.isa)
-            unmixer = _unmix(model, rows, isa)
-        if candidates and count:
-            matched = as_final(model, candidates, count)
-        evidence = gather_evidence(selection, rows, design.serial, matched) if selection else None
-        self.model_, self.n_components_, self.evidence_ = model, count, evidence
-        self.isa_ = unmixer
-        self.groups_, self.curves_ = model.record.groups, model.record.curves
-        if evidence is None:
-            self.correlations_ = np.array(model.record.held_out or [np.nan] * count)
-            self.p_values_ = np.full(count, np.nan)
-        else:
-            self.correlations_ = evidence.correlations[:count]
-            self.p_values_ = evidence.p_values[:count]
+            self.isa_ = _unmix(
+                model, rows, ISA(random_state=seed) if self.isa is True else clone(self.isa)
+            )
         model.record.n_found = count
-        if not fitter.kind.is_solved:
-            # Its validation rows are not new samples.
-            model.record.ranges = training_ranges(rows, model.view_shapes)
-        self._grouped = data.groups is not None
-        self._inspect(rows, candidates, matched)
-        self._predictor = ViewPredictor(model, rows) if self.predictor else None
+        self.groups_, self.curves_ = model.record.groups, model.record.curves
         if self.columns is None:
-            self.n_features_in_ = model.widths
-            self.__dict__.pop("feature_names_in_", None)
+            self.n_features_in_ = widths
             if all(data.channels):
-                self.feature_names_in_ = [np.array(own, dtype=object) for own in data.channels]
+                self.feature_names_in_ = [np.array(names, dtype=object) for names in data.channels]
+        self._describe(found)
+        self._prediction = fit_prediction(model, rows) if self.predictor else None
 
     def _decomposition(self, rows: Rows) -> Decomposition:
         members = np.ones((len(rows.data.views), self.n_components_), bool)
         if self.shared_by_ is not None and self.isa_ is None:
             members = self.shared_by_.to_numpy(bool)
-        return Decomposition(self.model_.predictor, rows, members)
+        return Decomposition(self._predictor, rows, members)
 
-    def _inspect(self, rows: Rows, candidates: Candidates | None, matched: Any) -> None:
-        whole = self._decomposition(rows)
+    def _describe(self, found: Fit) -> None:
+        model, count, tested = found.model, found.n_components, found.assessment
+        names, titles = found.rows.data.names, component_names(count)
+        self.evidence_, self.shared_by_ = None if tested is None else tested.evidence, None
+        self.correlations_ = np.array(model.record.held_out or [np.nan] * count)
+        self.p_values_ = np.full(count, np.nan)
+        if tested is not None:
+            self.correlations_, self.p_values_ = (
+                tested.evidence.correlations[:count],
+                tested.evidence.p_values[:count],
+            )
+            self.shared_by_ = (
+                None if tested.members is None else pd.DataFrame(tested.members, names, titles)
+            )
+        whole = self._decomposition(found.rows)
         self.loadings_, self.weights_, self._parts = whole.loadings(), whole.weights(), whole.parts
-        self._removal = None
-        if self.predictor and self.n_components_ and not any(self.model_.record.depths):
-            self._removal = Removal(self.model_.predictor, rows, whole.members)
+        can_remove = self.predictor and count and not any(model.record.depths)
+        self._removal = fit_removal(model, found.rows, whole.members) if can_remove else None
         self.variance_explained_ = self.variance_split_ = self.view_correlations_ = None
-        if candidates is None:
+        if tested is None or (candidates := tested.candidates) is None:
             return
-        (shares, each), plan = np.zeros((2, *whole.members.shape)), candidates.plan
-        if self.n_components_:
-            if (n_candidates := candidates.held.shape[2]) > self.n_components_:
-                # A fit to fewer rows may rank one of the final components lower.
-                matched = as_final(self.model_, candidates, n_candidates)
-            unmixed = matched @ self.model_.predictor.unmixing["weights"].numpy()
-            folds = [held for _, held in plan.folds]
-            shares = whole.variance_explained(folds, unmixed, plan.strata, self.weights_)
-            each = correlations_with_rest(unmixed, whole.members, plan.strata)
-        names, shared = rows.data.names, shares.sum(axis=1)
-        private = whole.private_shares.clip(max=1 - shared)
-        self.variance_explained_ = pd.DataFrame(shares, names, self.get_feature_names_out())
-        self.view_correlations_ = pd.DataFrame(each, names, self.get_feature_names_out())
-        self.variance_split_ = pd.DataFrame(
-            {"shared": shared, "private": private, "rest": 1 - shared - private}, names
-        )
+        held = candidates.held
+        unmixed = held.components[..., :0]
+        if tested.matched is not None:
+            unmixed = tested.matched @ model.unmixing["weights"].numpy()
+        if self.isa_ is not None:
+            correlations = np.array([test.correlations[0] for test in held.each(unmixed)])
+            self.evidence_ = replace(tested.evidence, unmixed=correlations)
+        rows = found.rows.at(np.concatenate([test.index for _, test in candidates.folds]))
+        shares, private, each = whole.held_out_shares(rows, unmixed, held.strata, self.weights_)
+        self.variance_explained_ = pd.DataFrame(shares, names, titles)
+        self.view_correlations_ = pd.DataFrame(each, names, titles)
+        split = {"shared": shares.sum(axis=1), "private": private}
+        self.variance_split_ = pd.DataFrame(split | {"rest": 1 - sum(split.values())}, names)
 
     def intervals(self, views: Any, groups: Any = None, covariates: Any = None) -> pd.DataFrame:
         """Resample the training data, which is given as it was to ``fit``.
@@ -317,30 +329,21 @@ class SharedComponents(FittedComponents):
             ``_low`` and ``_high`` end of each one's 95% interval and, with ``n_selected``, the
             ``frequency`` with which the channel is selected.
         """
-        model = self._model()
+        model = self._fitted()
         if not self.n_components_:
             raise InputError("This fit found no component, so there is nothing to resample")
         data = self.paired(views, groups, covariates)
         model.record.check_views(data)
-        if self._grouped and data.groups is None:
+        if self._had_groups and data.groups is None:
             raise InputError("The fit had groups, so its intervals need them too")
         with Progress("Resampling", self.progress):
-            _, design = find_design(paired_rows(data), self.cv)
-            whole, units = self._decomposition(design.rows), np.arange(design.rows.count)
-            if design.units is not None:
-                units = design.units
-            elif design.serial:
-                units = units * _STRETCHES // len(units)
-            sampled = np.isin(design.rows.index, whole.rows.index)
-            tables, refits = (self.loadings_, self.weights_), has_cca_heads(type(model))
-            return resample_channels(whole, *tables, codes(units[sampled]), refits)
+            whole = self._decomposition(paired_rows(data).with_design(self.cv))
+            refits = isinstance(self._solver, Linear | Spline)
+            return resample_channels(whole, self.loadings_, self.weights_, refits)
 
     def save(self, path: str | Path) -> None:
         """Write the whole fit as a checkpoint, which ``load`` and ``nmca predict`` also read."""
-        model = self._model()
-        state = {name: own for name, own in vars(self).items() if name != "model_"}
-        state["model"] = self.model if isinstance(self.model, str) else None
-        checkpoints.save(model, path, estimator=encode(state))
+        save_fit(self, path)
 
     @classmethod
     def load(cls, path: str | Path, model: Any = None, **arguments: Any) -> Self:
@@ -349,14 +352,5 @@ class SharedComponents(FittedComponents):
         Args:
             model, arguments: A model's class or an encoder of your own must be passed again.
         """
-        checkpoint, fit = checkpoints.read_checkpoint(path), cls()
-        if "estimator" not in checkpoint:
-            raise InputError(f"{path} holds only a model; read it with nmca_lightning.load")
-        kind = saved_class(checkpoint) if model is None else model_class(model)
-        fitted = checkpoints.rebuild(kind, checkpoint, arguments)
-        try:
-            fit.__dict__.update(decode(checkpoint["estimator"], fitted.predictor), model_=fitted)
-        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged: {error!r}") from error
-        fit.model = fit.model or kind
-        return fit
+        load_fit(loaded := cls(), path, model, arguments)
+        return loaded.set_output(transform="default" if loaded.columns is None else None)

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from nmca_lightning._data.splits import codes, means_by
 from nmca_lightning._data.viewset import value_codes
+from nmca_lightning._numerics.groups import codes, within_groups
 from nmca_lightning._predictor.adjustment import covariate_terms, describe_covariate
 
 
@@ -16,7 +16,10 @@ def variance_explained_by(
     known = ~np.isnan(numbers)
     numbers, components = numbers[known], components[known] - components[known].mean(axis=0)
     if is_categorical or values.dtype.kind not in "biuf":
-        fitted, rank = means_by(components, codes(numbers)), len(np.unique(numbers))
+        fitted, rank = (
+            components - within_groups(components, codes(numbers)),
+            len(np.unique(numbers)),
+        )
     else:
         column = torch.from_numpy(numbers)
         terms = covariate_terms([describe_covariate("", column, False)], column[:, None]).numpy()

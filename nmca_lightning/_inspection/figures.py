@@ -31,6 +31,6 @@ def model_figures(
             figures["loadings"] = plots.plot_loadings(tables, data.names)
         if model.linearizes:
             linearized = [view.cpu().numpy() for view in model.linearize(views)]
-            raw = [view.double().numpy() for view in model.scaled(views)]
+            raw = [view.double().numpy() for view in model.readings(views)]
             figures["curves"] = plots.plot_curves(raw, linearized, data.names, data.channels)
     return figures

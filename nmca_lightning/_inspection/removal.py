@@ -9,9 +9,8 @@ from nmca_lightning._data.lags import with_lags
 from nmca_lightning._data.rows import Rows, in_float64
 from nmca_lightning._data.streams import blocks, sample_rows
 from nmca_lightning._data.windows import Windows
-from nmca_lightning._inspection.loadings import bounded
-from nmca_lightning._inspection.variance import regress
-from nmca_lightning._numerics.columns import known_mean
+from nmca_lightning._numerics.columns import Arrays, known_mean, regress
+from nmca_lightning._numerics.linalg import weighted_mean
 from nmca_lightning._numerics.moments import present
 from nmca_lightning._predictor.predictor import Predictor
 
@@ -23,9 +22,7 @@ _MOST_KNOTS, _ROWS_PER_KNOT, _LEAST_SPREAD = 5, 100, 0.3
 
 
 def _mixed(components: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(rows, K) the mean of (views, rows, K) components under (views, K) weights, or 0."""
-    known = ~np.isnan(components) * weights[:, None]
-    return (known * np.nan_to_num(components)).sum(axis=0) / known.sum(axis=0).clip(1e-300)
+    return weighted_mean(torch.from_numpy(components), torch.from_numpy(weights)).numpy()
 
 
 def _magnitudes(values: np.ndarray) -> np.ndarray:
@@ -73,7 +70,7 @@ class _Inverse:
         return np.interp(heights * self._signs[channel], table, grid)
 
 
-class _Effects:
+def _fit_effects(terms: np.ndarray, values: np.ndarray) -> Arrays:
     """How (rows, cells) values depend on the components: their mean is a sum of broken lines, and
     their spread about it is linear in that mean. Bends and changes of spread make up for what a
     channel's curve has left of its distortion. They are shrunk to 0 unless the rows show them.
@@ -81,39 +78,40 @@ class _Effects:
     Args:
         terms: (rows, K, 1 + knots) each component, and then its bends.
 
-    Attributes:
-        log_spreads: (cells,) the mean log of the spread, by which scales can be compared.
+    Returns:
+        Also ``log_spreads``: (cells,) the mean log of the spread, by which scales can be compared.
     """
+    effects = {"centre": terms.mean(axis=0), "mean": known_mean(values)}
+    terms, values, n_rows = terms - effects["centre"], values - effects["mean"], len(values)
+    lines, bends = terms[..., 0], terms[..., 1:].reshape(n_rows, -1)
+    slopes, overlap = regress(lines, values), regress(lines, bends)
+    bends, left = bends - lines @ overlap, values - lines @ slopes
+    extra = regress(bends, left) * _shrinkage(np.linalg.qr(bends).Q, left)
+    extras = extra.reshape(lines.shape[1], -1, values.shape[1])
+    effects["slopes"] = np.concatenate([(slopes - overlap @ extra)[:, None], extras], axis=1)
+    fitted = np.tensordot(terms, effects["slopes"])
+    errors = np.abs(values - fitted)
+    products = (errors / known_mean(errors).clip(1e-150) - 1) * fitted
+    trend = known_mean(products) * _shrinkage(np.ones((n_rows, 1)), products)
+    effects["widening"] = trend / np.square(fitted).mean(axis=0).clip(1e-300)
+    spreads = _spread(effects, fitted)
+    typical = known_mean(errors / spreads).clip(1e-150)
+    return effects | {"log_spreads": np.log(spreads).mean(axis=0) + np.log(typical)}
 
-    def __init__(self, terms: np.ndarray, values: np.ndarray) -> None:
-        self.centre, self.mean = terms.mean(axis=0), known_mean(values)
-        terms, values, n_rows = terms - self.centre, values - self.mean, len(values)
-        lines, bends = terms[..., 0], terms[..., 1:].reshape(n_rows, -1)
-        slopes, overlap = regress(lines, values), regress(lines, bends)
-        bends, left = bends - lines @ overlap, values - lines @ slopes
-        extra = regress(bends, left)
-        extra *= _shrinkage(np.linalg.qr(bends).Q, left)
-        extras = extra.reshape(lines.shape[1], -1, values.shape[1])
-        self.slopes = np.concatenate([(slopes - overlap @ extra)[:, None], extras], axis=1)
-        fitted = np.tensordot(terms, self.slopes)
-        errors = np.abs(values - fitted)
-        typical, power = known_mean(errors).clip(1e-150), np.square(fitted).mean(axis=0)
-        products = (errors / typical - 1) * fitted
-        trend = known_mean(products) * _shrinkage(np.ones((n_rows, 1)), products)
-        self.widening = trend / power.clip(1e-300)
-        spreads = self._spread(fitted)
-        self.log_spreads = np.log(spreads).mean(axis=0)
-        self.log_spreads += np.log(known_mean(errors / spreads).clip(1e-150))
 
-    def _spread(self, fitted: np.ndarray) -> np.ndarray:
-        return (1 + self.widening * fitted).clip(_LEAST_SPREAD)
+def _spread(effects: Arrays, fitted: np.ndarray) -> np.ndarray:
+    return (1 + effects["widening"] * fitted).clip(_LEAST_SPREAD)
 
-    def excess(self, values: np.ndarray, terms: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        """How much less the (rows, cells) values would be with the ``wanted`` terms."""
-        now, then = (np.tensordot(own - self.centre, self.slopes) for own in (terms, wanted))
-        return (
-            now - then + (values - self.mean - now) * (1 - self._spread(then) / self._spread(now))
-        )
+
+def _excess(
+    effects: Arrays, values: np.ndarray, terms: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
+    """How much less the (rows, ...) values would be with the ``wanted`` terms."""
+    now, then = (np.tensordot(t - effects["centre"], effects["slopes"]) for t in (terms, wanted))
+    rest = values.reshape(now.shape) - effects["mean"] - now
+    return (now - then + rest * (1 - _spread(effects, then) / _spread(effects, now))).reshape(
+        values.shape
+    )
 
 
 def _shrinkage(axes: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -134,7 +132,12 @@ def _nearest_lag(lags: list[int]) -> int:
     return min(lags, key=abs)
 
 
-class Removal:
+def _terms(estimate: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    return np.concatenate([estimate[..., None], (estimate[..., None] - knots).clip(0)], axis=2)
+
+
+@torch.no_grad()
+def fit_removal(model: Predictor, rows: Rows, members: np.ndarray) -> Arrays:
     """What the components add to each channel, learned on a bounded sample of the training rows.
 
     Curves that only make the views agree need not undo a distortion, and their inverse would then
@@ -143,88 +146,88 @@ class Removal:
     Args:
         members: (views, K) which views share each component.
 
-    Attributes:
+    Returns:
         weights: (views, K) each view's share in the estimate of a component.
-        rest: (K,) the components' medians, which stand for their absence.
+        rest, knots: The components' medians, which stand for their absence, and where they bend.
         effects: For each view, those in its own units and, if it has curves, those behind them.
         is_curved: For each view, (channels,) which of the two is used.
     """
-
-    @torch.no_grad()
-    def __init__(self, model: Predictor, rows: Rows, members: np.ndarray) -> None:
-        nearest = [own and [_nearest_lag(own)] for own in rows.data.lags]
-        sample = bounded(Rows(with_lags(rows.data, nearest), rows.index))
-        own = Rows(rows.data, sample.index).collect(lambda x: torch.stack(model(in_float64(x))), 1)
-        self.weights = _view_weights(own.numpy(), members)
-        estimate = _mixed(own.numpy(), self.weights)
-        n_knots = min(_MOST_KNOTS, len(estimate) // (_ROWS_PER_KNOT * estimate.shape[1]))
-        low, self.rest, high = np.quantile(estimate, [0.02, 0.5, 0.98], axis=0)
-        self.knots = np.linspace(low, high, n_knots + 2, axis=1)[:, 1:-1]
-        self.effects, self.is_curved = [], []
-        kinds = [own["kind"] for own in model.record.curves]
-        for index, view in enumerate(in_float64(sample.take().views)):
-            has = present(view).numpy() | ~present(view).any().numpy()
-            x, terms = view.numpy()[has], self._terms(estimate[has])
-            effects, is_curved = (
-                [_Effects(terms, x.reshape(len(x), -1))],
-                np.zeros(x.shape[1], bool),
-            )
-            if model.linearizes and (model.record.encoder or (kinds and kinds[index] != "linear")):
-                heights = _heights(model, index, x)
-                effects.append(_Effects(terms, heights.reshape(len(x), -1)))
-                step = 1e-4 * np.exp(effects[0].log_spreads).reshape(x.shape[1:])
-                slopes = np.abs(_heights(model, index, x + step) - heights) / step
-                gains = known_mean(np.log(slopes.clip(1e-300))).ravel()
-                gains += effects[0].log_spreads - effects[1].log_spreads
-                is_curved = gains.reshape(x.shape[1], -1).mean(axis=1) > 0
-            self.effects.append(effects)
-            self.is_curved.append(is_curved)
-
-    def _terms(self, estimate: np.ndarray) -> np.ndarray:
-        lines = estimate[..., None]
-        return np.concatenate([lines, (lines - self.knots).clip(0)], axis=2)
-
-    def _cleaned(
-        self, model: Predictor, index: int, view: Any, estimate: np.ndarray, chosen: list[int]
-    ) -> np.ndarray:
-        wanted, found = estimate.copy(), np.empty(view.shape)
-        wanted[:, chosen] = self.rest[chosen]
-        curved = np.flatnonzero(self.is_curved[index])
-        inverse = _Inverse(model, index, view) if len(curved) else None
-        for start, block in blocks(view):
-            rows, x = slice(start, start + len(block)), block.astype(float)
-            terms = self._terms(estimate[rows]), self._terms(wanted[rows])
-            excess = self.effects[index][0].excess(x.reshape(len(x), -1), *terms).reshape(x.shape)
-            if inverse is not None:
-                heights = _heights(model, index, x)
-                drop = self.effects[index][1].excess(heights.reshape(len(x), -1), *terms)
-                lowered = heights - drop.reshape(x.shape)
-                for c in curved.tolist():
-                    # The difference of two readings cancels most of the table's own error.
-                    excess[:, c] = inverse(c, heights[:, c]) - inverse(c, lowered[:, c])
-            found[rows] = x - excess
-        return found
-
-    def remove(
-        self, model: Predictor, views: list[Any], components: list[Any], chosen: list[int]
-    ) -> list[Any]:
-        """``views`` without the ``chosen`` of their (rows, K) ``components``; None for None."""
-        given = [index for index, view in enumerate(views) if view is not None]
-        own = np.stack([components[index] for index in given])
-        estimate, found = _mixed(own, self.weights[given]), list(views)
-        estimate = np.where(np.isnan(own).all(axis=0), self.rest, estimate)
-        for index in given:
-            view, scores = views[index], estimate
-            if isinstance(view, Windows):
-                # A sample is cleaned by the row that holds it at the lag nearest to 0.
-                later = np.asarray(Windows(estimate, [-_nearest_lag(view.lags)], view.segments))
-                view, scores = (
-                    view.series,
-                    np.where(np.isnan(later[..., 0]), self.rest, later[..., 0]),
-                )
-            found[index] = self._cleaned(model, index, view, scores, chosen)
-        return found
+    nearest = [lags and [_nearest_lag(lags)] for lags in rows.data.lags]
+    sample = Rows(with_lags(rows.data, nearest), rows.index).quick()
+    components = (
+        rows.at(sample.index).collect(lambda x: torch.stack(model(in_float64(x))), 1).numpy()
+    )
+    estimate = _mixed(components, weights := _view_weights(components, members))
+    n_knots = min(_MOST_KNOTS, len(estimate) // (_ROWS_PER_KNOT * estimate.shape[1]))
+    low, rest, high = np.quantile(estimate, [0.02, 0.5, 0.98], axis=0)
+    knots = np.linspace(low, high, n_knots + 2, axis=1)[:, 1:-1]
+    found: Arrays = {
+        "weights": weights,
+        "rest": rest,
+        "knots": knots,
+        "effects": [],
+        "is_curved": [],
+    }
+    kinds = [choice["kind"] for choice in model.record.curves]
+    for index, view in enumerate(model.readings(in_float64(sample.take().views))):
+        has = present(view).numpy() | ~present(view).any().numpy()
+        x, terms = view.numpy()[has], _terms(estimate[has], knots)
+        effects, is_curved = (
+            [_fit_effects(terms, x.reshape(len(x), -1))],
+            np.zeros(x.shape[1], bool),
+        )
+        if model.linearizes and (model.record.encoder or (kinds and kinds[index] != "linear")):
+            heights = _heights(model, index, x)
+            effects.append(_fit_effects(terms, heights.reshape(len(x), -1)))
+            step = 1e-4 * np.exp(effects[0]["log_spreads"]).reshape(x.shape[1:])
+            slopes = np.abs(_heights(model, index, x + step) - heights) / step
+            gains = known_mean(np.log(slopes.clip(1e-300))).ravel()
+            gains += effects[0]["log_spreads"] - effects[1]["log_spreads"]
+            is_curved = gains.reshape(x.shape[1], -1).mean(axis=1) > 0
+        found["effects"].append(effects)
+        found["is_curved"].append(is_curved)
+    return found
 
 
-# All that a saved ``Removal`` is made of.
-CLASSES = (Removal, _Effects)
+def _cleaned(
+    removal: Arrays,
+    model: Predictor,
+    index: int,
+    view: Any,
+    estimate: np.ndarray,
+    chosen: list[int],
+) -> np.ndarray:
+    wanted, found, effects = estimate.copy(), np.empty(view.shape), removal["effects"][index]
+    wanted[:, chosen] = removal["rest"][chosen]
+    curved = np.flatnonzero(removal["is_curved"][index])
+    inverse = _Inverse(model, index, view) if len(curved) else None
+    for start, block in blocks(view):
+        rows, x = slice(start, start + len(block)), block.astype(float)
+        terms = [_terms(values[rows], removal["knots"]) for values in (estimate, wanted)]
+        excess = _excess(effects[0], x, *terms)
+        if inverse is not None:
+            heights = _heights(model, index, x)
+            lowered = heights - _excess(effects[1], heights, *terms)
+            for c in curved.tolist():
+                # The difference of two readings cancels most of the table's own error.
+                excess[:, c] = inverse(c, heights[:, c]) - inverse(c, lowered[:, c])
+        found[rows] = x - excess
+    return found
+
+
+def remove_components(
+    removal: Arrays, model: Predictor, views: list[Any], components: list[Any], chosen: list[int]
+) -> list[Any]:
+    """``views`` without the ``chosen`` of their (rows, K) ``components``; None for None."""
+    given = [index for index, view in enumerate(views) if view is not None]
+    stacked, found = np.stack([components[index] for index in given]), list(views)
+    estimate = _mixed(stacked, removal["weights"][given])
+    estimate = np.where(np.isnan(stacked).all(axis=0), removal["rest"], estimate)
+    for index in given:
+        view, scores = views[index], estimate
+        if isinstance(view, Windows):
+            # A sample is cleaned by the row that holds it at the lag nearest to 0.
+            later = np.asarray(Windows(estimate, [-_nearest_lag(view.lags)], view.segments))[..., 0]
+            view, scores = view.series, np.where(np.isnan(later), removal["rest"], later)
+        found[index] = _cleaned(removal, model, index, view, scores, chosen)
+    return found

@@ -10,16 +10,17 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import t as student
 
 from nmca_lightning._data.rows import Rows
-from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning._inspection.variance import Decomposition
 from nmca_lightning._numerics.columns import column_correlations, known_mean
 from nmca_lightning._numerics.moments import ViewMoments
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import RidgeChoice, RidgePath
-from nmca_lightning.solvers.sparse import sparse_weights
-from nmca_lightning.solvers.subspace import row_space
+from nmca_lightning.solvers.linear import RidgePath, fit_linear
+from nmca_lightning.solvers.sparse import fit_sparse
+from nmca_lightning.solvers.subspace import in_bases, row_space
 
 _RESAMPLES = 40
+# Rows in time order are resampled in so many unbroken stretches.
+_STRETCHES = 20
 # A resample's rows times its channels, up to which it takes half of the rows, and its fewest rows.
 _MOST_VALUES, _FEWEST_ROWS = 2**19, 300
 
@@ -30,21 +31,19 @@ def _filled(values: np.ndarray) -> np.ndarray:
 
 
 def _ridges(views: list[np.ndarray], rows: Rows, count: int) -> Sequence[float]:
-    index = np.arange(rows.count)
-    data = ViewSet(views, rows.data.names, [None] * len(views), index, groups=rows.groups)
-    shares = RidgeChoice(list, Rows(data, index), count, alike=len(views) > 2).ridges
-    return [share * np.nanmean(np.square(view)) for share, view in zip(shares, views, strict=True)]
+    """For (rows, channels) features of all of a sample's rows."""
+    return fit_linear(
+        lambda _: [*map(torch.from_numpy, views)], rows, count, alike=len(views) > 2
+    ).ridges
 
 
 def _ridge_weights(
-    views: list[np.ndarray], ridges: Sequence[float], count: int, names: Sequence[str]
-) -> list[np.ndarray]:
-    tensors = [torch.from_numpy(view) for view in views]
-    pairs = [(view, row_space(view)) for view in tensors]
-    reduced = [view if basis is None else view @ basis for view, basis in pairs]
-    moments = ViewMoments([view.shape[1] for view in reduced]).add(reduced)
-    found = zip(RidgePath(moments, count, names).solve(ridges).weights, pairs, strict=True)
-    return [(own if basis is None else basis @ own).numpy() for own, (_, basis) in found]
+    views: list[torch.Tensor], ridges: Sequence[float], count: int
+) -> list[torch.Tensor]:
+    reduced = in_bases(views, bases := [*map(row_space, views)])
+    path = RidgePath(ViewMoments([view.shape[1] for view in reduced]).add(reduced))
+    found = zip(path.solve(ridges, count).weights, bases, strict=True)
+    return [weights if basis is None else basis @ weights for weights, basis in found]
 
 
 def _matching(likeness: np.ndarray, rotates: bool) -> np.ndarray:
@@ -64,7 +63,6 @@ def resample_channels(
     whole: Decomposition,
     loadings: list[pd.DataFrame],
     weights: list[pd.DataFrame] | None,
-    units: np.ndarray,
     refits: bool,
 ) -> pd.DataFrame:
     """A row for each view, channel and component: its ``loading`` and ``weight`` with their 95%
@@ -73,14 +71,15 @@ def resample_channels(
     The errors are those of the delete-d jackknife, with the curves held fixed.
 
     Args:
-        units: (sampled rows,) codes of the groups that are drawn whole.
         refits: Refit the weights to the channels. Otherwise the components are only rotated.
     """
     record, rows, count = whole.model.record, whole.rows, whole.components.shape[2]
+    assert rows.design is not None
+    units = np.unique(rows.design.units[rows.index], return_inverse=True)[1]
+    if rows.design.serial:
+        units = rows.design.folds(rows.index, _STRETCHES)
     refits, n_units = refits and weights is not None, units.max() + 1
-    inputs = [
-        _filled(whole.within_groups(x)) for x in (whole.channels if refits else whole.components)
-    ]
+    inputs = [_filled(whole.centred(x)) for x in (whole.channels if refits else whole.components)]
     sizes = None
     if record.n_selected and weights and record.groups is None:
         sizes = np.array([(table != 0).sum() for table in weights])
@@ -98,10 +97,12 @@ def resample_channels(
             bar.detail = f"{number + 1} of {_RESAMPLES}"
             drawn = rng.permutation(n_units)[units] < n_drawn
             part = [own[drawn] for own in inputs]
+            tensors = [*map(torch.from_numpy, part)]
             if sizes is None:
-                found = _ridge_weights(part, ridges, count, rows.data.names)
+                found = [w.numpy() for w in _ridge_weights(tensors, ridges, count)]
             else:
-                found = sparse_weights(part, sizes)[0]
+                sparse = fit_sparse(tensors, sizes.T.tolist())[0].weights
+                found = [np.pad(w.numpy(), [(0, 0), (0, count - w.shape[1])]) for w in sparse]
             found = [
                 w / np.nanstd(x @ w, axis=0).clip(1e-12) for x, w in zip(part, found, strict=True)
             ]

@@ -1,84 +1,67 @@
 """Each view as the sum of what it shares, what it has alone, and the rest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.utils.extmath import randomized_svd
 
 from nmca_lightning._data.rows import Rows, in_float64
-from nmca_lightning._data.splits import codes, means_by
 from nmca_lightning._data.viewset import component_names
-from nmca_lightning._inspection.loadings import bounded, linearized_arrays
-from nmca_lightning._numerics.columns import Scale, column_correlations, known_mean, zero_gaps
+from nmca_lightning._inspection.loadings import linearized_arrays, principal_axes
+from nmca_lightning._numerics.columns import (
+    Arrays,
+    column_correlations,
+    known_mean,
+    regress,
+    scale_of,
+    standardise,
+    zero_gaps,
+)
+from nmca_lightning._numerics.groups import within_groups
+from nmca_lightning._numerics.linalg import weighted_mean
 from nmca_lightning._predictor.adjustment import view_terms
 from nmca_lightning._predictor.predictor import Predictor
 
-_MOST_PRIVATE, _MOST_VALUES, _FILTER_AXES = 10, 2**24, 64
+_MOST_PRIVATE = 10
+# The nearest linear filter of a wide view lies within this many of its principal axes.
+_FILTER_AXES = 256
 # A private component has less of its variance than this in another view's, beyond chance.
 _ELSEWHERE = 0.1
 
 
-def regress(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """(inputs, targets) least-squares coefficients, without the attenuation of missing targets."""
-    inverse, gaps = np.linalg.pinv(inputs, rcond=1e-10), np.isnan(targets)
-    if not gaps.any():
-        return inverse @ targets
-    return inverse @ np.where(gaps, 0, targets) / (1 - gaps.mean(axis=0)).clip(1e-9)
+def _channels(parts: Arrays, index: int, model: Predictor, views: Any) -> np.ndarray:
+    """(rows, channels) linearized and standardised, without the covariates; NaN where missing."""
+    alone = [view if number == index else None for number, view in enumerate(views)]
+    explained = view_terms(model.record, index, views).numpy() @ parts["slopes"]
+    return standardise(linearized_arrays(model, alone)[index], parts) - explained
 
 
-@dataclass
-class Parts:
-    """How one view's standardised, linearized channels divide.
-
-    Attributes:
-        slopes: (terms, channels) what the covariates and the depth explain.
-        patterns: (K, channels) what the view's own components explain.
-        axes: (channels, R) from what is left to private components of unit variance.
-    """
-
-    index: int
-    scale: Scale
-    slopes: np.ndarray = field(init=False)
-    patterns: np.ndarray = field(init=False)
-    axes: np.ndarray = field(init=False)
-
-    def channels(self, model: Predictor, views: Any) -> np.ndarray:
-        """(rows, channels) without the covariates; NaN where a cell is missing."""
-        alone = [view if index == self.index else None for index, view in enumerate(views)]
-        terms = view_terms(model.record, self.index, views).numpy()
-        return self.scale(linearized_arrays(model, alone)[self.index]) - terms @ self.slopes
-
-    def private(self, model: Predictor, views: Any, components: torch.Tensor) -> np.ndarray:
-        """(rows, R) given the view's own components; NaN in rows that lack the view."""
-        own = components.numpy()
-        left = self.channels(model, views) - own @ self.patterns
-        found, gaps = zero_gaps(left) @ self.axes, np.isnan(left)
-        if gaps.any():
-            # A row keeps its scale however many of its channels are missing.
-            seen = ~gaps @ np.square(self.axes) / np.square(self.axes).sum(axis=0)
-            found /= np.where(seen > 0, seen, np.nan)
-        return found
+def private_components(
+    parts: Arrays, index: int, model: Predictor, views: Any, components: torch.Tensor
+) -> np.ndarray:
+    """(rows, R) given the view's own components; NaN in rows that lack the view."""
+    left = _channels(parts, index, model, views) - components.numpy() @ parts["patterns"]
+    # A row keeps its scale however many of its channels are missing.
+    seen = ~np.isnan(left) @ np.square(parts["axes"]) / np.square(parts["axes"]).sum(axis=0)
+    return zero_gaps(left) @ parts["axes"] / np.where(seen > 0, seen, np.nan)
 
 
 def _strong_axes(left: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
     """The (channels, R) principal axes of residuals that stand out from the noise, whitened,
-    and the (R,) variance of each less that of the noise."""
+    and (R,) the share of the residuals' variance in each, less that of the noise."""
     (n_rows, width), variances = left.shape, np.square(left).mean(axis=0)
     if min(rank, n_rows - 1) < 1 or variances.max() < 1e-6:
         return np.zeros((width, 0)), np.zeros(0)
-    count = min(_MOST_PRIVATE, rank, n_rows - 1)
-    _, strengths, axes = randomized_svd(left, count, n_iter=3, random_state=0)
-    found = strengths**2 / n_rows
+    squares, axes = principal_axes(left, min(_MOST_PRIVATE, rank, n_rows - 1))
+    found = squares / n_rows
     # Marchenko and Pastur's edge, were all channels as noisy as the noisiest, with a margin.
     edge = (variances.max() ** 0.5 + (variances.sum() / n_rows) ** 0.5) ** 2
     count = int(np.sum(found > 1.1 * edge))
     noise = (variances.sum() - found[:count].sum()) / max(1, rank - count)
-    axes = axes[:count].T / found[:count] ** 0.5
-    return axes, (found[:count] - noise * (1 + width / n_rows)).clip(0)
+    axes = axes[:, :count] / found[:count] ** 0.5
+    return axes, (found[:count] - noise * (1 + width / n_rows)).clip(0) / variances.sum()
 
 
 def _unshared(own: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -97,43 +80,23 @@ def _unshared(own: np.ndarray, others: np.ndarray) -> np.ndarray:
 def _nearest_filter(channels: np.ndarray, components: np.ndarray) -> np.ndarray:
     """(channels, K) by least squares, within the leading principal axes of a wide view."""
     channels, components = zero_gaps(channels), zero_gaps(components)
-    if min(channels.shape) <= 4 * _FILTER_AXES:
-        return np.linalg.lstsq(channels, components)[0]
-    left, strengths, axes = randomized_svd(channels, _FILTER_AXES, n_iter=1, random_state=0)
-    return axes.T @ np.linalg.lstsq(left * strengths, components)[0]
+    axes = principal_axes(
+        channels, _FILTER_AXES if min(channels.shape) <= _FILTER_AXES else _FILTER_AXES // 4
+    )[1]
+    return axes @ np.linalg.lstsq(channels @ axes, components)[0]
 
 
 def _whitened(values: np.ndarray) -> np.ndarray:
     """The uncorrelated (rows, K) columns of unit variance that are nearest to centred ones."""
-    left, strengths, right = np.linalg.svd(zero_gaps(Scale(values)(values)), False)
+    left, strengths, right = np.linalg.svd(zero_gaps(standardise(values)), False)
     return left * (strengths > 1e-9) @ right * len(values) ** 0.5
 
 
 def _others(components: np.ndarray, members: np.ndarray, index: int) -> np.ndarray:
     """(rows, K) the mean of the other views that share each component, or else of all others."""
-    counted = np.delete(members, index, axis=0)
-    counted = (counted | ~counted.any(axis=0))[:, None]
-    values = np.where(counted, np.delete(components, index, axis=0), np.nan)
-    return np.where(np.isnan(values).all(axis=0), np.nan, known_mean(values))
-
-
-def _within(components: np.ndarray, strata: np.ndarray) -> np.ndarray:
-    """(views, rows, K) components about the means of their (rows,) strata."""
-    by_row = components.swapaxes(0, 1)
-    return components - means_by(by_row, strata, np.isfinite(by_row)).swapaxes(0, 1)
-
-
-def correlations_with_rest(
-    components: np.ndarray, members: np.ndarray, strata: np.ndarray
-) -> np.ndarray:
-    """(views, K) of each view's (rows, K) components with the others' mean, within ``strata``."""
-    components = _within(components, strata)
-    return np.stack(
-        [
-            np.diag(column_correlations(own, _others(components, members, index)))
-            for index, own in enumerate(components)
-        ]
-    )
+    counted, values = np.delete(members, index, axis=0), np.delete(components, index, axis=0)
+    mean = weighted_mean(torch.from_numpy(values), torch.from_numpy(counted | ~counted.any(axis=0)))
+    return np.where(np.isnan(values).all(axis=0), np.nan, mean.numpy())
 
 
 class Decomposition:
@@ -143,50 +106,67 @@ class Decomposition:
         members: (views, K) which views share each component.
 
     Attributes:
-        channels: Each view's ``Parts.channels``.
+        channels: Each view's, linearized and standardised, without the covariates.
+        parts: For each view, those channels' ``mean`` and ``deviation``; the ``slopes`` (terms,
+            channels) on covariates and depth; the ``patterns`` (K, channels) of its components;
+            and the ``axes`` (channels, R) from what is left to its private components.
         components: (views, rows, K) each view's own, or the others' where it has no part in one.
-        private_shares: (views,) the share of each view's variance in its private components.
+        private_shares: (views,) the share of what is left that lies in those.
     """
 
     @torch.no_grad()
     def __init__(self, model: Predictor, rows: Rows, members: np.ndarray) -> None:
-        self.model, self.members, self.rows = model, members, bounded(rows, _MOST_VALUES)
+        self.model, self.members, self.rows = (
+            model,
+            members,
+            rows.sample(min(rows.ample().count, 2 * rows.quick().count)),
+        )
         views = in_float64(self.rows.take().views)
-        own = torch.stack(model(views)).numpy()
+        components, self._unexplained = torch.stack(model(views)).numpy(), np.ones(len(views))
         foreign = ~members & members.any(axis=0)
         self.components = np.stack(
-            [np.where(foreign[v], _others(own, members, v), z) for v, z in enumerate(own)]
+            [
+                np.where(foreign[v], _others(components, members, v), z)
+                for v, z in enumerate(components)
+            ]
         )
         self.channels, self.parts, self._noise, scores, sizes = [], [], [], [], []
         for index, values in enumerate(linearized_arrays(model, views)):
-            parts, has = Parts(index, Scale(values)), ~np.isnan(values).all(axis=1)
-            values, terms = parts.scale(values), view_terms(model.record, index, views).numpy()
-            parts.slopes = regress(terms[has], values[has])
-            values -= terms @ parts.slopes
-            inputs = (own[index] * members[index])[has]
-            parts.patterns = regress(inputs, values[has])
-            left = zero_gaps(values[has] - inputs @ parts.patterns)
-            parts.axes, variances = _strong_axes(left, left.shape[1] - members[index].sum())
-            scores.append(np.zeros((len(has), len(variances))))
-            scores[-1][has] = found = left @ parts.axes
+            parts, has = scale_of(values), ~np.isnan(values).all(axis=1)
+            values, terms = (
+                standardise(values, parts),
+                view_terms(model.record, index, views).numpy(),
+            )
+            parts["slopes"] = regress(terms[has], values[has])
+            values -= (explained := terms @ parts["slopes"])
+            kept = known_mean(np.square(values)).sum()
+            self._unexplained[index] = kept / max(
+                1e-300, kept + np.square(explained).mean(axis=0).sum()
+            )
+            inputs = (components[index] * members[index])[has]
+            parts["patterns"] = regress(inputs, values[has])
+            left = zero_gaps(values[has] - inputs @ parts["patterns"])
+            parts["axes"], shares = _strong_axes(left, left.shape[1] - members[index].sum())
+            scores.append(np.zeros((len(has), len(shares))))
+            scores[-1][has] = found = left @ parts["axes"]
             power = np.square(left).mean(axis=0) - np.square(found.T @ left / len(left)).sum(axis=0)
             self._noise.append(power.clip(1e-12))
             self.channels.append(values)
             self.parts.append(parts)
-            # A missing cell counts as 0, which shrinks every covariance.
-            sizes.append(variances / np.isfinite(values[has]).mean() ** 2)
-        self._widths = np.array([max(1, np.count_nonzero(p.scale.deviation)) for p in self.parts])
+            # Gaps, read as 0, weaken an axis by the share of the cells that are known.
+            sizes.append(shares / max(shares.sum(), np.mean(~np.isnan(values[has]))))
         for index, parts in enumerate(self.parts):
             turn = _unshared(scores[index], np.hstack(scores[:index] + scores[index + 1 :]))
-            variances, axes = np.linalg.eigh(turn.T * sizes[index] @ turn)
-            parts.axes, sizes[index] = parts.axes @ turn @ axes[:, ::-1], variances
-        self.private_shares = np.array([own.sum() for own in sizes]) / self._widths
+            sizes[index], axes = np.linalg.eigh(turn.T * sizes[index] @ turn)
+            parts["axes"] = parts["axes"] @ turn @ axes[:, ::-1]
+        self.private_shares = np.array([shares.sum() for shares in sizes])
 
-    def within_groups(self, values: np.ndarray) -> np.ndarray:
+    def centred(self, values: np.ndarray) -> np.ndarray:
         """(rows, columns) less each group's mean, if the model removes the groups' offsets."""
-        if not self.model.record.centres_groups or self.rows.groups is None:
+        design = self.rows.design
+        if design is None or design.strata is None:
             return values
-        return values - means_by(values, codes(self.rows.groups), ~np.isnan(values))
+        return within_groups(values, design.strata[self.rows.index])
 
     def _tables(self, values: Sequence[np.ndarray]) -> list[pd.DataFrame]:
         titles = component_names(self.components.shape[2])
@@ -210,15 +190,15 @@ class Decomposition:
         denoises = [step.linearizer.sensors is not None for step in model.preparation.curves]
         for index, (own, parts) in enumerate(zip(maps, self.parts, strict=True)):
             own = (own @ model.unmixing["weights"])[:, : model.record.n_found].numpy()
-            own = own * parts.scale.deviation[:, None]
+            own = own * parts["deviation"][:, None]
             if denoises and denoises[index] and not model.record.n_selected:
                 # Its head reads denoised channels, so the nearest linear filter stands in.
                 own = _nearest_filter(self.channels[index], self.components[index])
             found.append(own)
         return self._tables(found)
 
-    def _error_shares(self, weights: Sequence[pd.DataFrame] | None) -> np.ndarray:
-        """(views, K) how much of a view's disagreement with the others is due to their noise."""
+    def _own_errors(self, weights: Sequence[pd.DataFrame] | None) -> np.ndarray:
+        """(views, K) how much of a view's disagreement with the others is due to its own noise."""
         noise = np.ones(self.members.shape)
         if weights is not None:
             noise = np.stack(
@@ -226,59 +206,46 @@ class Decomposition:
             )
         rest = (noise * self.members).sum(axis=0) - noise * self.members
         theirs = rest / (self.members.sum(axis=0) - self.members).clip(1) ** 2
-        own, theirs = (-np.log1p(-each.clip(1e-12, 0.9)) for each in (noise, theirs))
-        return theirs / (theirs + own)
+        ours, theirs = (-np.log1p(-each.clip(1e-12, 0.9)) for each in (noise, theirs))
+        return ours / (theirs + ours)
 
     @torch.no_grad()
-    def variance_explained(
+    def held_out_shares(
         self,
-        folds: Sequence[Rows],
-        held_out: np.ndarray,
+        rows: Rows,
+        components: np.ndarray,
         strata: np.ndarray,
         weights: Sequence[pd.DataFrame] | None,
-    ) -> np.ndarray:
-        """(views, K) the share of each view's variance that each component explains.
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What each view shares, on rows that its (views, rows, K) ``components`` never saw.
 
-        That is the variance along the component's pattern, times the share of it that the other
-        views explain on held-out rows, with Spearman's correction for their own noise.
+        A component's share is the channels' R² on the view's own estimate of it, times that
+        estimate's reliability. Each is a part over a whole, so the shares sum to 1 at most.
 
         Args:
-            folds: The held-out rows.
-            held_out: (views, their rows, K) components from fits that never saw them.
-            strata: (their rows,) codes of the groups within which correlations are taken.
+            strata: (rows,) codes of the groups within which correlations are taken.
+
+        Returns:
+            (views, K) those shares; (views,) the private shares; and (views, K) each view's
+            correlation with the others.
         """
-        held_out = _within(held_out, strata)
-        shares, errors = np.zeros(self.members.shape), self._error_shares(weights)
+        components = within_groups(components.swapaxes(0, 1), strata).swapaxes(0, 1)
+        (shares, agreement), errors = np.zeros((2, *self.members.shape)), self._own_errors(weights)
+        kept = slice(None, None, -(-rows.count // self.rows.count))
+        views = in_float64(rows.at(rows.index[kept]).take().views)
         for index, parts in enumerate(self.parts):
-            along, sizes = zip(*[self._along_patterns(parts, rows) for rows in folds], strict=True)
-            own, others = np.vstack(along), _others(held_out, self.members, index)
-            usable = np.isfinite(own + others + held_out[index]).all(axis=1)
-            if usable.sum() < 3:
-                shares[index] = np.nan
-                continue
-            own, others = (own[usable] - means_by(own[usable], strata[usable])), others[usable]
-            confirmed = np.diag(column_correlations(own, _whitened(others))).clip(0) ** 2
-            agreement = np.diag(column_correlations(held_out[index, usable], others)).clip(0.25)
-            reliability = np.where(self.members[index], agreement ** (2 * errors[index]), 1)
-            shares[index] = np.mean(sizes, axis=0) * (confirmed / reliability).clip(max=1)
-        return shares / self._widths[:, None]
-
-    def _along_patterns(self, parts: Parts, held: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The held-out rows (rows, K) along patterns that are fitted without them, and the (K,)
-        variance of all rows there."""
-        values, shared = (
-            self.within_groups(self.channels[parts.index]),
-            _whitened(known_mean(self.components)),
-        )
-        has = ~np.isnan(values).all(axis=1)
-        values, shared = values[has], shared[has]
-        trains = ~np.isin(self.rows.index[has], held.index)
-        patterns = regress(shared[trains], values[trains]).T
-        patterns /= np.linalg.norm(patterns, axis=0).clip(1e-12)
-
-        def along(channels: np.ndarray) -> np.ndarray:
-            seen = ~np.isnan(channels) @ np.square(patterns)
-            return zero_gaps(channels) @ patterns / np.where(seen > 0, seen, np.nan)
-
-        found = [along(parts.channels(self.model, in_float64(block.views))) for block in held]
-        return np.vstack(found), known_mean(np.square(along(values)))
+            others = _others(components, self.members, index)
+            agreement[index] = np.diag(column_correlations(components[index], others))
+            values = within_groups(_channels(parts, index, self.model, views), strata[kept])
+            has = ~np.isnan(values).all(axis=1)
+            scores = _whitened(np.where(self.members[index], components[index], others)[kept][has])
+            slopes = regress(scores, values[has])
+            left = known_mean(np.square(values[has] - scores @ slopes)).sum()
+            explained = np.square(slopes).sum(axis=1)
+            # An estimate explains one row's worth of the rest by chance.
+            shares[index] = (explained - left / max(1, has.sum())).clip(0) / max(
+                1e-300, explained.sum() + left
+            )
+        shares *= np.where(self.members, agreement.clip(0) ** (2 * errors), 1)
+        private = (1 - shares.sum(axis=1)) * self.private_shares
+        return shares * self._unexplained[:, None], private * self._unexplained, agreement

@@ -1,6 +1,11 @@
 """Statistics of the columns of arrays that have gaps."""
 
+from typing import Any
+
 import numpy as np
+
+# Named arrays, or lists and dicts of them. The names are part of the format of saved fits.
+Arrays = dict[str, Any]
 
 
 def zero_gaps(values: np.ndarray) -> np.ndarray:
@@ -15,21 +20,28 @@ def known_mean(values: np.ndarray) -> np.ndarray:
     return np.nansum(values, axis=0) / np.maximum((~np.isnan(values)).sum(axis=0), 1)
 
 
-class Scale:
-    """Standardises (rows, channels) values. Gaps stay NaN, and a constant channel becomes 0."""
+def scale_of(values: np.ndarray) -> Arrays:
+    """The ``mean`` and ``deviation`` of (rows, channels) values; the latter is 0 if constant."""
+    mean = known_mean(values)
+    deviation = np.sqrt(known_mean((values - mean) ** 2))
+    return {"mean": mean, "deviation": np.where(deviation > 1e-13 * np.abs(mean), deviation, 0)}
 
-    def __init__(self, values: np.ndarray) -> None:
-        self.mean = known_mean(values)
-        deviation = np.sqrt(known_mean((values - self.mean) ** 2))
-        self.deviation = np.where(deviation > 1e-13 * np.abs(self.mean), deviation, 0)
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        return (values - self.mean) / np.where(self.deviation > 0, self.deviation, np.inf)
+def standardise(values: np.ndarray, scale: Arrays | None = None) -> np.ndarray:
+    """By default on their own scale. Gaps stay NaN, and a constant channel becomes 0."""
+    scale = scale or scale_of(values)
+    return (values - scale["mean"]) / np.where(scale["deviation"] > 0, scale["deviation"], np.inf)
+
+
+def regress(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """(inputs, targets) least-squares coefficients, without the attenuation of missing targets."""
+    known = 1 - np.isnan(targets).mean(axis=0)
+    return np.linalg.pinv(inputs, rcond=1e-10) @ zero_gaps(targets) / known.clip(1e-9)
 
 
 def column_correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """(A, B) correlations of (rows, A) with (rows, B), each pair on its own rows; 0 if constant."""
-    a, b = (zero_gaps(Scale(values)(values)) for values in (first, second))
+    a, b = (zero_gaps(standardise(values)) for values in (first, second))
     if not np.isnan(first.sum() + second.sum()):
         return a.T @ b / max(1, len(a))
     has_a, has_b = (~np.isnan(first)).astype(float), (~np.isnan(second)).astype(float)

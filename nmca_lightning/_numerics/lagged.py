@@ -1,6 +1,7 @@
 """Moments of lagged series, from the series alone."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -41,8 +42,8 @@ class LaggedMoments(ViewMoments):
         self._ends.append(torch.cat(ends, dim=1))
         self._n_rows += len(heads)
 
-    def __add__(self, other: "LaggedMoments") -> "LaggedMoments":
-        both = LaggedMoments(self._shapes)
+    def __add__(self, other: Self) -> Self:
+        both = type(self)(self._shapes)
         both._first = list(map(torch.add, self._first, other._first))
         both._ends, both._n_rows = self._ends + other._ends, self._n_rows + other._n_rows
         return both

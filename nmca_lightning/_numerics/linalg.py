@@ -6,20 +6,36 @@ from functools import cache
 
 import numpy as np
 import torch
-from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
 from nmca_lightning._numerics.moments import spans
 
 # Variances below this share of the largest are rounding error, such as an average reference leaves.
 RANK_CUTOFF = 1e-12
+# Up to this size a whole eigendecomposition is as quick as a Krylov space of half the size.
+_WHOLE_EIGENPROBLEM = 480
 
 
-def sort_rows(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row of a matrix in rising order, and where its values came from."""
-    # NumPy's vectorised sort is several times as fast as torch's on a CPU.
-    order = torch.from_numpy(values.numpy().argsort()) if values.is_cpu else values.argsort()
-    return values.gather(1, order), order
+def sort_rows(values: Tensor) -> Tensor:
+    """Each row in rising order, with NaN last."""
+    # NumPy sorts the same memory on one thread, and several times as fast as torch does.
+    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+
+
+def mid_ranks(values: Tensor, rising: Tensor | None = None) -> Tensor:
+    """(..., n) for each value, the share of the known ones below it, with half of its equals.
+
+    Args:
+        rising: The values sorted, if that has been done.
+    """
+    rising = (sort_rows(values) if rising is None else rising).nan_to_num(torch.inf).contiguous()
+    ends = [torch.searchsorted(rising, values.contiguous(), right=side) for side in (False, True)]
+    shares = (ends[0] + ends[1]).to(values) / (2 * (~values.isnan()).sum(dim=-1, keepdim=True))
+    return shares.masked_fill_(values.isnan(), torch.nan)
+
+
+def seeded_normal(like: Tensor, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like)
 
 
 def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,9 +47,41 @@ def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
 
 def leading_axes(matrix: Tensor, count: int, n_iter: int = 2) -> tuple[Tensor, Tensor]:
     """The largest sums of squares (count,) of a (rows, width) matrix, and their axes (width,
-    count), by a seeded randomized SVD."""
-    _, strengths, axes = randomized_svd(matrix.numpy(), count, n_iter=n_iter, random_state=0)
-    return torch.from_numpy(strengths).square(), torch.from_numpy(axes.T.copy())
+    count), by a randomized SVD. It mixes rows, so the order of the columns changes nothing."""
+    axes = torch.linalg.qr(matrix.T @ seeded_normal(matrix, len(matrix), count + 10)).Q
+    for _ in range(n_iter):
+        axes = torch.linalg.qr(matrix.T @ torch.linalg.qr(matrix @ axes).Q).Q
+    _, strengths, turn = torch.linalg.svd(matrix @ axes, full_matrices=False)
+    return strengths[:count].square(), axes @ turn[:count].T
+
+
+def leading_eigenvectors(matrices: Tensor, count: int, squared: bool = False) -> Tensor:
+    """(..., size, count) of symmetric matrices or, if ``squared``, of each times its transpose."""
+    size, width = matrices.shape[-2], count + 8
+    if size <= max(_WHOLE_EIGENPROBLEM, 12 * width):
+        whole = matrices @ matrices.mT if squared else matrices
+        return torch.linalg.eigh(whole)[1].flip(-1)[..., :count]
+    # Block Lanczos. The second pass restores the orthogonality that rounding loses.
+    basis, images = matrices[..., :0], [seeded_normal(matrices, size, width)]
+    for _ in range(max(6, _WHOLE_EIGENPROBLEM // 2 // width)):
+        block = images[-1]
+        for _ in range(2):
+            block = torch.linalg.qr(block - basis @ (basis.mT @ block)).Q
+        basis = torch.cat([basis, block], dim=-1)
+        images.append(matrices @ (matrices.mT @ block if squared else block))
+    turn = torch.linalg.eigh(basis.mT @ torch.cat(images[1:], dim=-1))[1]
+    return basis @ turn.flip(-1)[..., :count]
+
+
+def weighted_mean(components: Tensor, weights: Tensor | None = None) -> Tensor:
+    """(rows, K) of (views, rows, K) components, over the views that each row has.
+
+    Args:
+        weights: (views, K), 0 for a view that has no part in a component. Where no view counts,
+            the mean is 0.
+    """
+    known = (~components.isnan()).to(components) * (1 if weights is None else weights[:, None])
+    return (known * components.nan_to_num()).sum(dim=0) / known.sum(dim=0).clamp_min(1e-300)
 
 
 def invert(matrices: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Means and covariances in float64 that add up over batches."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from itertools import accumulate, combinations, pairwise
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -80,6 +82,11 @@ class Moments:
             stop = start + self._strip
             self._lower[start:stop, :stop].addmm_(weighted[:, start:stop].T, block[:, :stop])
 
+    def merge(self, other: "Moments") -> None:
+        self.count += other.count
+        self.total += other.total
+        self._lower += other._lower
+
     @property
     def mean(self) -> Tensor:
         return self.total / self.count.clamp_min(1e-300)
@@ -120,6 +127,13 @@ class ViewMoments:
             )
         return self
 
+    def __add__(self, other: Self) -> Self:
+        both = deepcopy(self)
+        both._complete.merge(other._complete)
+        for pair, moments in other._pairs.items():
+            both._pair(*pair).merge(moments)
+        return both
+
     def _pair(self, first: int, second: int) -> Moments:
         if (first, second) not in self._pairs:
             self._pairs[first, second] = Moments(self.widths[first] + self.widths[second])
@@ -153,4 +167,4 @@ class ViewMoments:
             for span in spans([self.widths[view] for view in pair]):
                 part[span, span] /= len(self.widths) - 1
             scatter[columns[:, None], columns] += part
-        return scatter.div_(self.count)
+        return scatter.div_(max(self.count, 1e-300))

@@ -11,17 +11,16 @@ from torch import Tensor, nn
 from nmca_lightning._data.rows import Rows
 from nmca_lightning._data.viewset import value_codes
 from nmca_lightning._numerics.linalg import leading_axes, principal_axes
-from nmca_lightning._predictor.depth import size_factors
 from nmca_lightning._predictor.fitted import Fitted, filled
+from nmca_lightning._predictor.readings import size_factors
 from nmca_lightning._predictor.record import Record
 from nmca_lightning.errors import InputError
 
-# Rows and values on which an adjustment is fitted.
-_MOST_ROWS, _MOST_VALUES = 50_000, 2**25
 _MOST_KNOTS, _LINK_DEGREE, _MOST_AXES = 12, 4, 64
 # Whole numbers that repeat this often may be codes, so each value also gets a term of its own.
 _ROWS_PER_CODE = 5
-_ROWS_PER_PRODUCT = 50
+# Covariates interact only as far as each product of their terms has this many rows.
+_ROWS_PER_PRODUCT = 15
 
 
 def describe_covariate(name: str, values: Tensor, is_categorical: bool) -> dict[str, Any]:
@@ -42,40 +41,48 @@ def describe_covariate(name: str, values: Tensor, is_categorical: bool) -> dict[
 
 
 def describe_covariates(rows: Rows) -> list[dict[str, Any]]:
-    """``Record.covariates``. Numbers and pairs of levels interact, if the rows can bear that."""
+    """``Record.covariates``. Each has a slope for each level of another, if the rows allow."""
     found = [
         describe_covariate(
             name, torch.from_numpy(value_codes(values[rows.index])), values.dtype.kind not in "biuf"
         )
         for name, values in sorted(rows.data.covariates.items())
     ]
-    simple = [own for own in found if own["knots"] or len(own["levels"]) == 2]
-    if _ROWS_PER_PRODUCT * math.comb(len(simple), 2) <= rows.count:
-        for own in simple:
-            ends = own["knots"] or own["levels"]
-            own["span"] = [ends[0], ends[-1]]
+    simple = [
+        covariate for covariate in found if covariate["knots"] or len(covariate["levels"]) == 2
+    ]
+    room = rows.count / _ROWS_PER_PRODUCT - math.comb(len(simple), 2)
+    for covariate in simple if room >= 0 else ():
+        ends = covariate["knots"] or covariate["levels"]
+        covariate["span"] = [ends[0], ends[-1]]
+    for covariate in sorted(found, key=lambda covariate: len(covariate["levels"])):
+        if (count := len(covariate["levels"])) > 2 and (room := room - count * len(simple)) >= 0:
+            covariate["crossed"] = True
     return found
 
 
 def covariate_terms(covariates: Sequence[dict[str, Any]], codes: Tensor) -> Tensor:
     """(rows, terms) a constant, a natural cubic spline of each number, an indicator of each level,
-    and the products of pairs that have a span. A missing number counts as the middle of its range.
+    the products of pairs that have a span, and of those with the levels that are crossed. A missing
+    number counts as the middle of its range.
     """
-    terms, factors = [torch.ones_like(codes[:, :1])], []
+    terms, factors, crossed = [torch.ones_like(codes[:, :1])], {}, {}
     for covariate, values in zip(covariates, codes.split(1, dim=1), strict=False):
         knots, levels = (values.new_tensor(covariate[key]) for key in ("knots", "levels"))
         terms.append(values == levels)
+        if covariate.get("crossed"):
+            crossed[covariate["name"]] = values == levels
         if span := covariate.get("span"):
-            factors.append(
-                (2 * (values - span[0]) / (span[1] - span[0]) - 1).nan_to_num(0).clamp(-1, 1)
-            )
+            centred = 2 * (values - span[0]) / (span[1] - span[0]) - 1
+            factors[covariate["name"]] = centred.nan_to_num(0).clamp(-1, 1)
         if len(knots):
             x, knots = ((own - knots[0]) / (knots[-1] - knots[0]) for own in (values, knots))
             x = x.nan_to_num(0.5)
             cubes = ((x - knots[:-1]).relu() ** 3 - (x - 1).relu() ** 3) / (1 - knots[:-1])
             # Large terms escape the ridge, which is there for the levels.
             terms.append(100 * torch.cat([x, cubes[:, :-1] - cubes[:, -1:]], dim=1))
-    terms += [10 * first * second for first, second in combinations(factors, 2)]
+    terms += [10 * first * second for first, second in combinations(factors.values(), 2)]
+    terms += [crossed[a] * factors[b] for a in crossed for b in factors if a != b]
     return torch.cat(terms, dim=1).double()
 
 
@@ -198,8 +205,7 @@ class Adjustment(nn.ModuleList):
         self.resize(0)
         if not record.adjusts:
             return
-        limit = min(_MOST_ROWS, max(2000, _MOST_VALUES // rows.row_values))
-        batch = rows.sample(limit).take()
+        batch = rows.ample().take()
         found = [own.flatten(1).cpu() for own in function(batch.views)]
         groups = batch.context[:, -1] if record.centres_groups else None
         self.resize(len(found))

@@ -14,12 +14,16 @@ from nmca_lightning.solvers.reliability import Errors, fuse, view_variances
 
 
 def _row_errors(
-    views: Sequence[Any], preparation: Preparation, maps: Sequence[Tensor], with_terms: bool
+    views: Sequence[Any],
+    prepared: Sequence[Any],
+    preparation: Preparation,
+    maps: Sequence[Tensor],
+    with_terms: bool,
 ) -> tuple[Tensor, Tensor]:
     """The ``known`` covariances and the ``terms`` that ``Errors.covariances`` takes."""
     parts = [
-        own.new_zeros(1, 1, 1) if view is None else step.errors(view, own)
-        for view, step, own in zip(views, preparation, maps, strict=True)
+        weights.new_zeros(1, 1, 1) if view is None else step.errors(view, estimate, weights)
+        for view, estimate, step, weights in zip(views, prepared, preparation, maps, strict=True)
     ]
     known = torch.stack(torch.broadcast_tensors(*parts))
     if not with_terms:
@@ -51,11 +55,6 @@ class Fusion(Fitted):
         ones = filled(1, n_views, n_components)
         super().__init__(unshared=ones, scales=ones, levels=filled(0, 0), weights=filled(0, 0))
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        # Format 1 has no scales.
-        state = {prefix + "scales": torch.ones_like(self["scales"]), **state}
-        super()._load_from_state_dict(state, prefix, *rest)
-
     def fit(
         self, components: Tensor, views: Sequence[Tensor], preparation: Preparation, maps: Any
     ) -> None:
@@ -74,7 +73,8 @@ class Fusion(Fitted):
         components, maps = components * scales[:, None], list(map(torch.mul, maps, scales))
         self.set(weights=torch.cat(maps), scales=scales, unshared=view_variances(components))
         are_fine = bool(linearizers) and all(own.is_fine for own in linearizers)
-        known, terms = _row_errors(views, preparation, maps, are_fine)
+        prepared = [step(view) for step, view in zip(preparation, views, strict=True)]
+        known, terms = _row_errors(views, prepared, preparation, maps, are_fine)
         if known.masked_fill(components[..., :1, None].isnan(), 0).any() or are_fine:
             values = side_by_side([view.flatten(1) for view in views])
             power = (values - values.nanmean(dim=1, keepdim=True)).square().nanmean(1, keepdim=True)
@@ -82,11 +82,17 @@ class Fusion(Fitted):
                 **vars(reliability.fit_errors(known, terms, power.nan_to_num(), maps, components))
             )
 
-    def forward(self, components: Tensor, views: Sequence[Any], preparation: Preparation) -> Tensor:
+    def forward(
+        self,
+        components: Tensor,
+        views: Sequence[Any],
+        prepared: Sequence[Any],
+        preparation: Preparation,
+    ) -> Tensor:
         """(rows, K) from (views, rows, K) components, NaN for each view that a row lacks."""
         if not self["weights"].numel():
             return fuse(components, self["unshared"].diag_embed()[:, None])
         maps = self["weights"].split([len(step["means"]) for step in preparation])
-        known, terms = _row_errors(views, preparation, maps, bool(self["levels"].numel()))
+        known, terms = _row_errors(views, prepared, preparation, maps, bool(self["levels"].numel()))
         covariances = Errors(self["levels"], self["unshared"]).covariances(known, terms, maps)
         return fuse(components * self["scales"][:, None], covariances)

@@ -7,24 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nmca_lightning._data.memory import remembering
 from nmca_lightning._data.rows import Rows, Views
 from nmca_lightning._data.viewset import default_names
-from nmca_lightning._numerics.linalg import component_correlations
+from nmca_lightning._numerics.budgets import FEW_ROWS
+from nmca_lightning._numerics.linalg import component_correlations, weighted_mean
 from nmca_lightning._numerics.moments import blank_missing
 from nmca_lightning._predictor.adjustment import Adjustment, describe_covariates
-from nmca_lightning._predictor.depth import at_one_depth, describe_depths
 from nmca_lightning._predictor.fitted import Affine, ViewNetwork
 from nmca_lightning._predictor.fusion import Fusion
-from nmca_lightning._predictor.preparation import Preparation
+from nmca_lightning._predictor.preparation import Preparation, Unscaled
+from nmca_lightning._predictor.readings import as_read, describe_depths, find_limits, readings
 from nmca_lightning._predictor.record import Record, Shapes, check_shapes, training_ranges
 from nmca_lightning._predictor.windows import is_series, over_windows
 from nmca_lightning.errors import InputError
 from nmca_lightning.solvers.linear import Directions
 from nmca_lightning.solvers.reliability import view_variances
-
-# Rows on which signs and reliabilities are settled.
-CALIBRATION_ROWS = 2000
 
 
 class Predictor(nn.Module):
@@ -37,14 +34,19 @@ class Predictor(nn.Module):
 
     def __init__(self, shapes: Shapes, n_components: int, preparation: Preparation) -> None:
         super().__init__()
-        self.shapes, self.n_components = list(shapes), n_components
+        self.shapes = list(shapes)
         self.record = Record(default_names(len(shapes)), [None] * len(shapes))
         self.preparation = preparation
         self.networks: Any = nn.ModuleList(ViewNetwork() for _ in shapes)
         # Covariates are removed from the features and, before a tower, from its input too.
         self.input_adjustment, self.adjustment = Adjustment(), Adjustment()
-        self.heads: Any = nn.ModuleList(Affine(n_components, n_components) for _ in shapes)
-        self.fusion = Fusion(len(shapes), n_components)
+        self.resize(n_components)
+
+    def resize(self, n_components: int) -> None:
+        """Begin the heads, and all that follows them, afresh."""
+        self.n_components = n_components
+        self.heads: Any = nn.ModuleList(Affine(n_components, n_components) for _ in self.shapes)
+        self.fusion = Fusion(len(self.shapes), n_components)
         self.unmixing = Affine(n_components, n_components)
 
     def get_extra_state(self) -> Tensor:
@@ -76,15 +78,16 @@ class Predictor(nn.Module):
         return self._outputs(over_windows(self._fused, tensors, self.record.lags), dtype)
 
     def _fused(self, tensors: Sequence[Any]) -> Tensor:
-        with remembering():
-            components = self.aligned(tensors)
-            shared = self.fusion(components, self.scaled(tensors), self.preparation)
+        views = self.readings(tensors)
+        prepared = [
+            v if v is None else step(v) for step, v in zip(self.preparation, views, strict=True)
+        ]
+        components = self.aligned(tensors, prepared)
+        shared = self.fusion(components, views, prepared, self.preparation)
         if self.record.view_weights is not None:
-            weights = components.new_tensor(self.record.view_weights)[:, None]
-            known = weights * ~components.isnan()
-            # Views that do not share a component say nothing about it, so its best guess is 0.
-            own = (known * components.nan_to_num()).sum(dim=0) / known.sum(dim=0).clamp_min(1e-300)
-            shared = torch.where(weights.any(dim=0) & ~shared.isnan(), own, shared)
+            weights = components.new_tensor(self.record.view_weights)
+            is_partial = weights.any(dim=0) & ~shared.isnan()
+            shared = torch.where(is_partial, weighted_mean(components, weights), shared)
         return torch.cat([shared[None], components])
 
     @property
@@ -99,7 +102,7 @@ class Predictor(nn.Module):
         tensors, dtype = self._tensors(views)
         return [
             None if x is None else self.linearized(index, x).to(dtype)
-            for index, x in enumerate(self.scaled(tensors))
+            for index, x in enumerate(self.readings(tensors))
         ]
 
     def linearized(self, index: int, view: Tensor) -> Tensor:
@@ -131,40 +134,51 @@ class Predictor(nn.Module):
     def _outputs(self, components: Tensor, dtype: torch.dtype) -> Tensor:
         return self.unmixing(components)[..., : self.record.n_found].to(dtype)
 
-    def scaled(self, views: Sequence[Any]) -> list[Any]:
+    def readings(self, views: Sequence[Any]) -> list[Any]:
         """What the preparation reads."""
-        return [at_one_depth(self.record, index, view) for index, view in enumerate(views)]
+        return [readings(self.record, index, view) for index, view in enumerate(views)]
 
-    def prepared(self, index: int, views: Sequence[Any]) -> Tensor:
-        """What view ``index``'s network reads."""
-        prepared = self.preparation[index](
-            at_one_depth(self.record, index, views[index].to(self.device))
-        )
+    def inputs(self, index: int, views: Sequence[Any], prepared: Tensor | None = None) -> Tensor:
+        """What view ``index``'s network reads. ``prepared`` spares the preparation its work."""
+        if prepared is None:
+            view = readings(self.record, index, views[index].to(self.device))
+            prepared = self.preparation[index](view)
         return self.input_adjustment(index, prepared, views, self.record)
 
-    def _features(self, index: int, views: Sequence[Any]) -> Tensor:
-        features = self.networks[index].features(self.prepared(index, views)).double()
-        return self.adjustment(index, features, views, self.record)
-
-    def features(self, views: Sequence[Tensor]) -> list[Tensor]:
-        """What each view's head reads: (rows, features) in float64, NaN in rows that lack it."""
+    def unadjusted(self, views: Sequence[Tensor]) -> list[Tensor]:
+        """What each network gives: (rows, features) in float64, NaN in rows that lack the view."""
         return [
-            blank_missing(self._features(n, views), v.to(self.device)) for n, v in enumerate(views)
+            blank_missing(network.features(self.inputs(n, views)).double(), view.to(self.device))
+            for n, (network, view) in enumerate(zip(self.networks, views, strict=True))
         ]
 
-    def aligned(self, views: Sequence[Any]) -> Tensor:
+    def features(self, views: Sequence[Tensor]) -> list[Tensor]:
+        """What each view's head reads: those, less what covariates and groups explain."""
+        return [
+            self.adjustment(n, x, views, self.record) for n, x in enumerate(self.unadjusted(views))
+        ]
+
+    def aligned(self, views: Sequence[Any], prepared: Sequence[Any] | None = None) -> Tensor:
         """(views, rows, K) in float64, before any unmixing; NaN for a view that is None."""
         found = {}
-        for index, view in enumerate(views):
+        for index, (view, network, head) in enumerate(
+            zip(views, self.networks, self.heads, strict=True)
+        ):
             if view is not None:
-                head = self.heads[index]
+                x = self.inputs(index, views, prepared[index] if prepared else None)
                 if len(self.adjustment):
-                    own = head(self._features(index, views))
+                    x = head(
+                        self.adjustment(index, network.features(x).double(), views, self.record)
+                    )
                 else:
-                    own = self.networks[index].components(self.prepared(index, views), head)
-                found[index] = blank_missing(own, view.to(self.device))
+                    x = network.components(x, head)
+                found[index] = blank_missing(x, view.to(self.device))
         blank = torch.full_like(next(iter(found.values())), torch.nan)
         return torch.stack([found.get(index, blank) for index in range(len(views))])
+
+    @property
+    def directions(self) -> Directions:
+        return Directions(*([head[name] for head in self.heads] for name in ("weights", "offsets")))
 
     def set_heads(self, directions: Directions) -> None:
         for head, weights, offsets in zip(
@@ -172,9 +186,15 @@ class Predictor(nn.Module):
         ):
             head.set(weights=weights, offsets=offsets)
 
+    def adopt_heads(self, directions: Directions, held_out: Tensor | None, rows: Rows) -> None:
+        """Set the final heads of these training rows, and ``calibrate`` them."""
+        self.set_heads(directions)
+        self.calibrate((sample := rows.few()).collect(self.aligned, dim=1), sample, held_out)
+        self.record.fitted = True
+
     def fit_adjustment(self, rows: Rows) -> None:
         """Learn what covariates and groups explain of the features."""
-        self.adjustment.fit(self.features, rows, self.record)
+        self.adjustment.fit(self.unadjusted, rows, self.record)
         self.adjustment.to(self.device)
 
     def calibrate(
@@ -199,9 +219,9 @@ class Predictor(nn.Module):
             correlations, order = correlations[order.argsort()], torch.arange(len(order))
         self.record.view_weights = None if members is None else member_weights(components, members)
         # A row of many views says more, and costs more.
-        n_rows = max(250, CALIBRATION_ROWS * 3 // max(3, len(components)))
+        n_rows = max(FEW_ROWS // 8, FEW_ROWS * 3 // max(3, len(components)))
         positions = np.arange(rows.count)[:: -(-rows.count // n_rows)]
-        views = self.scaled([view.to(self.device) for view in rows.take(positions).views])
+        views = self.readings([view.to(self.device) for view in rows.take(positions).views])
         components = components[:, positions][..., order].to(self.device)
         # Each component rises with the first view's channel that follows it best.
         first = (components[0] - components[0].nanmean(dim=0)).nan_to_num()
@@ -218,19 +238,28 @@ class Predictor(nn.Module):
         ]
         self.fusion.fit(components * signs, views, self.preparation, maps)
 
-    def describe_data(self, rows: Rows) -> None:
-        """Note the names and covariates of the training rows, and forget any earlier findings."""
-        record, data = self.record, rows.data
-        if record.fitted and len(self.input_adjustment):
-            record.check_covariates(data)
+    def prepare(self, rows: Rows) -> None:
+        """Take note of the training rows, forget any earlier findings, and fit the scaling. A
+        trained model that has been fitted keeps its scaling and its adjustment."""
+        record, goes_on = self.record, self.record.fitted and bool([*self.parameters()])
+        if goes_on and len(self.input_adjustment):
+            record.check_covariates(rows.data)
         else:
-            record.covariates = describe_covariates(rows)
-            record.centres_groups, record.depths = data.centres_groups, describe_depths(rows)
+            record.covariates, record.depths = describe_covariates(rows), describe_depths(rows)
+            record.centres_groups = rows.design is not None and rows.design.strata is not None
             self.adjustment.resize(0)
-        record.names, record.channels = data.names, data.channels
+        record.names, record.channels = rows.data.names, rows.data.channels
         record.ranges = training_ranges(rows, self.shapes)
         record.n_found = record.groups = None
         self.unmixing.set(**Affine(self.n_components, self.n_components).tensors)
+        if not goes_on:
+            record.limits = find_limits(rows) if rows.data.limits is None else rows.data.limits
+            # A view that is left in its own units is left whole.
+            pairs = zip(record.limits, self.preparation, strict=True)
+            record.limits = [{} if isinstance(step, Unscaled) else found for found, step in pairs]
+            self.preparation.fit(
+                as_read(record, rows) if any(record.limits + record.depths) else rows
+            )
 
 
 def member_weights(components: Tensor, members: Tensor) -> list[list[float]]:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from nmca_lightning._data.lags import at_one_lag
 from nmca_lightning._data.rows import Rows
-from nmca_lightning._numerics.moments import is_complete, may_have_gaps
+from nmca_lightning._numerics.moments import may_have_gaps
 from nmca_lightning._numerics.splines import Basis, Curves, EvenBasis
 from nmca_lightning._predictor.fitted import Fitted, filled
 from nmca_lightning.errors import InputError
-from nmca_lightning.solvers.factors import Factors, factor_rows, fit_factors, share_gaps
-from nmca_lightning.solvers.knots import Marginals
-from nmca_lightning.solvers.linearizer import NO_RATES, Linearizer
+from nmca_lightning.solvers.curves.linearizer import NO_RATES, Linearizer
+from nmca_lightning.solvers.factors import Factors, fit_cell_factors, share_gaps
+from nmca_lightning.solvers.marginals import Marginals
 from nmca_lightning.solvers.sensors import Sensors
 
 Scaling = Literal["channel", "global"] | None
@@ -34,10 +34,7 @@ class Unscaled(nn.Module):
 
 
 class _WithFactors(Fitted):
-    """Keeps a factor model of the channels that come out, from which missing cells are filled.
-
-    A state without one, as in format 1, takes the channels to be independent.
-    """
+    """Keeps a factor model of the channels that come out, from which missing cells are filled."""
 
     def __init__(self, width: int, **tensors: Tensor) -> None:
         super().__init__(**vars(Factors.independent(width)), quantiles=filled(0, 0), **tensors)
@@ -51,15 +48,6 @@ class _WithFactors(Fitted):
         if self["quantiles"].numel() and may_have_gaps(values):
             return self.factors.draw(values, self["quantiles"])
         return self.factors.fill(values)
-
-    def _from_format_1(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
-        return _WithFactors(len(self["means"])).tensors | given
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-        if given and "loadings" not in given:
-            state = {prefix + name: own for name, own in self._from_format_1(given).items()}
-        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class Standardizer(_WithFactors):
@@ -81,15 +69,17 @@ class Standardizer(_WithFactors):
         """Standardised, with missing cells still NaN."""
         return (view - self["mean"]).mul_(self["gain"])
 
-    def forward(self, view: Tensor) -> Tensor:
-        scaled = self.linearize(view)
-        if not self.is_fixed:
-            return scaled.nan_to_num_(0)
-        return self._fill(scaled.flatten(1).T).T.reshape(scaled.shape)
+    def cells(self, view: Tensor) -> Tensor:
+        return self.linearize(view).flatten(1).T
 
-    def errors(self, view: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, view: Tensor) -> Tensor:
+        if not self.is_fixed:
+            return self.linearize(view).nan_to_num_(0)
+        return self._fill(self.cells(view)).T.reshape(view.shape)
+
+    def errors(self, view: Tensor, prepared: Tensor, weights: Tensor) -> Tensor:
         """As ``Linearizer.errors``."""
-        return self.factors.fill_errors(self.linearize(view).flatten(1).T, weights)
+        return self.factors.fill_errors(self.cells(view), weights)
 
     def _total(self, values: Tensor) -> Tensor:
         """The sum over everything that shares one mean."""
@@ -119,9 +109,11 @@ class Standardizer(_WithFactors):
 class ChannelCurves(_WithFactors):
     """One view's ``Linearizer``. Until that is set, the channels pass unchanged."""
 
-    def __init__(self, width: int) -> None:
-        knots = torch.tensor([0.0, 1.0], dtype=torch.float64).repeat(width, 1)
-        super().__init__(width, knots=knots, coefficients=Basis(knots).sites, **_NO_EXTRAS)
+    def __init__(self, shape: Sequence[int]) -> None:
+        knots = torch.tensor([0.0, 1.0], dtype=torch.float64).repeat(shape[0], 1)
+        super().__init__(
+            math.prod(shape), knots=knots, coefficients=Basis(knots).sites, **_NO_EXTRAS
+        )
 
     def set(self, **tensors: Tensor) -> None:
         super().set(**tensors)
@@ -152,29 +144,17 @@ class ChannelCurves(_WithFactors):
             sensors = Sensors(self.factors, response, self["sensor_noise"])
         return Linearizer(self["rates"], curves, self.factors, sensors)
 
-    def _from_format_1(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
-        if "gain" in given:
-            # The deep models only standardised their channels then.
-            mean, gain = given["mean"][:, None], given["gain"][:, None]
-            basis = Basis(torch.cat([mean, mean + mean.abs() + 1], dim=1))
-            given = {
-                "knots": basis.knots,
-                "coefficients": (basis.sites - mean) * gain,
-                "fill": mean,
-            }
-        means = Curves(Basis(given["knots"]), given["coefficients"])(given["fill"])
-        return super()._from_format_1(given | _NO_EXTRAS | {"means": means})
-
     def linearize(self, view: Tensor) -> Tensor:
         """Each cell through its own curve, with missing cells still NaN."""
-        return self.linearizer.heights(view).T
+        return self.linearizer.heights(view).T.reshape(view.shape)
 
     def forward(self, view: Tensor) -> Tensor:
         linearizer = self.linearizer
-        return linearizer(view) if linearizer.sensors else self._fill(linearizer.heights(view)).T
+        cells = linearizer(view) if linearizer.sensors else self._fill(linearizer.heights(view)).T
+        return cells.reshape(view.shape)
 
-    def errors(self, view: Tensor, weights: Tensor) -> Tensor:
-        return self.linearizer.errors(view, weights)
+    def errors(self, view: Tensor, prepared: Tensor, weights: Tensor) -> Tensor:
+        return self.linearizer.errors(view, prepared, weights)
 
 
 class Preparation(nn.ModuleList):
@@ -184,7 +164,12 @@ class Preparation(nn.ModuleList):
     """
 
     @classmethod
-    def of_scalings(cls, shapes: Sequence[Any], scalings: Sequence[Scaling]) -> "Preparation":
+    def of_scalings(cls, shapes: Sequence[Any], scalings: Sequence[Any]) -> "Preparation":
+        """``"auto"`` scales each channel, except in a view of varying length."""
+        pairs = zip(shapes, scalings, strict=True)
+        scalings = [
+            (None if None in s else "channel") if how == "auto" else how for s, how in pairs
+        ]
         for shape, scaling in zip(shapes, scalings, strict=True):
             if scaling not in ("channel", "global", None) or (
                 scaling == "channel" and not shape[0]
@@ -196,9 +181,9 @@ class Preparation(nn.ModuleList):
         )
 
     @classmethod
-    def of_curves(cls, widths: Sequence[int]) -> "Preparation":
+    def of_curves(cls, shapes: Sequence[Sequence[int]]) -> "Preparation":
         """Its curves are set by the solver, which learns them from all views together."""
-        return cls(ChannelCurves(width) for width in widths)
+        return cls(map(ChannelCurves, shapes))
 
     def __iter__(self) -> Iterator[Any]:
         return super().__iter__()
@@ -221,14 +206,11 @@ class Preparation(nn.ModuleList):
                 totals[index] += scaler.sums(block.views[index])
         for index, scaler in scalers.items():
             scaler.fit(*totals[index])
-        sample = rows.sample(factor_rows(rows.row_values)).take().views
+        sample = rows.few().take().views
         for index, scaler in scalers.items():
-            view = sample[index]
-            # Images are too large to be worth a factor model unless they do have missing cells.
-            if scaler.is_fixed and (view.ndim == 2 or not is_complete([view]).all()):
-                scaler.set(
-                    quantiles=filled(0, 0), **vars(fit_factors(scaler.linearize(view).flatten(1).T))
-                )
+            if scaler.is_fixed:
+                factors = fit_cell_factors(sample[index], scaler.cells)
+                scaler.set(quantiles=filled(0, 0), **vars(factors))
 
     def hide_shared_gaps(self, rows: Rows) -> None:
         """If the views tend to miss cells in the same rows, fill those by draws from now on.
@@ -241,7 +223,7 @@ class Preparation(nn.ModuleList):
             for index, step in enumerate(self)
             if isinstance(step, _WithFactors) and getattr(step, "is_fixed", True)
         }
-        views = rows.sample(factor_rows(rows.row_values)).take().views
+        views = rows.few().take().views
         if not share_gaps([views[index] for index in steps]):
             return
         levels = (torch.arange(_N_QUANTILES, dtype=torch.float64) + 0.5) / _N_QUANTILES
@@ -249,7 +231,3 @@ class Preparation(nn.ModuleList):
             values = Marginals(step.linearize(views[index]).flatten(1).T)
             quantiles = values.standardise(values.values).nanquantile(levels, dim=1)
             step.set(quantiles=quantiles.T.nan_to_num(0))
-
-    def forward(self, views: Sequence[Tensor]) -> list[Tensor]:
-        """Each (rows, *shape) view in float64, with no cell missing."""
-        return [step(view) for step, view in zip(self, views, strict=True)]

@@ -18,10 +18,14 @@ from nmca_lightning._data.rows import Rows
 from nmca_lightning._data.streams import blocks
 from nmca_lightning._data.viewset import ViewSet, value_codes
 from nmca_lightning._notices import notify, some
+from nmca_lightning._numerics.budgets import AMPLE_VALUES, FEW_ROWS
 from nmca_lightning._numerics.columns import known_mean
 from nmca_lightning.errors import InputError
+from nmca_lightning.solvers.curves.contest import Choice
 
 Shapes = Sequence[tuple[int | None, ...]]
+# The entry of a LightningModule's state_dict that holds the ``Record``.
+RECORD = "predictor._extra_state"
 
 
 @dataclass
@@ -41,6 +45,9 @@ class Record:
         centres_groups: Whether it also removes each group's offset.
         depths: For each view whose depth is removed, the knots of its log totals and its channels'
             means. None for the other views.
+        limits: For each view, the bounds beyond which a cell counts as missing, by the number of
+            each channel that had a gross error.
+        bandwidth: That of a kernel.
         n_selected: For sparse heads, each view's channels in a component; 0 for "auto".
         ranges: Each table's least and greatest training values, by channel.
         lags: Each view's time lags in rows, or None; empty if no view has any.
@@ -60,10 +67,12 @@ class Record:
     time_order: bool = False
     held_out: list[float] = field(default_factory=list)
     in_sample: list[float] = field(default_factory=list)
-    curves: list[dict[str, Any]] = field(default_factory=list)
+    curves: list[Choice] = field(default_factory=list)
     covariates: list[dict[str, Any]] = field(default_factory=list)
     centres_groups: bool = False
     depths: list[dict[str, Any] | None] = field(default_factory=list)
+    limits: list[dict[str, list[float]]] = field(default_factory=list)
+    bandwidth: float | None = None
     n_selected: list[int] | None = None
     ranges: list[list[list[float]] | None] = field(default_factory=list)
     lags: list[list[int] | None] = field(default_factory=list)
@@ -94,6 +103,13 @@ class Record:
     @property
     def adjusts(self) -> bool:
         return bool(self.covariates) or self.centres_groups or any(self.depths)
+
+    def remember(self, rows: Rows) -> None:
+        """Note which data, and which rows of it, the model is fitted to."""
+        self.data = Rows(rows.data, np.arange(len(rows.data))).fingerprint()
+        self.train = rows.fingerprint()
+        self.names, self.channels = rows.data.names, rows.data.channels
+        self.lags, self.rate = rows.data.lags, rows.data.rate if rows.data.lags else None
 
     def check_covariates(self, data: ViewSet) -> None:
         known = [covariate["name"] for covariate in self.covariates]
@@ -160,7 +176,7 @@ def training_ranges(rows: Rows, shapes: Shapes) -> list[list[list[float]] | None
     found: dict[int, list[np.ndarray]] = {
         index: [] for index, shape in enumerate(shapes) if len(shape) == 1 and shape[0]
     }
-    for block in rows.sample(max(2000, 2**23 // rows.row_values)) if found else ():
+    for block in rows.sample(max(FEW_ROWS, AMPLE_VALUES // 4 // rows.row_values)) if found else ():
         for index, ends in found.items():
             ends += [pick.reduce(block.views[index].numpy()) for pick in (np.fmin, np.fmax)]
     return [

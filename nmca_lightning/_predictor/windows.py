@@ -9,41 +9,8 @@ from torch import Tensor
 
 from nmca_lightning._data.rows import Views, as_tensor
 from nmca_lightning._data.windows import Windows
-from nmca_lightning._numerics.splines import Basis, Curves
-from nmca_lightning._predictor.fitted import filled
-from nmca_lightning._predictor.preparation import Standardizer
-from nmca_lightning.solvers.window_curves import along_channels
 
 _BLOCK_ROWS = 1024
-
-
-class WindowCurves(Standardizer):
-    """Standardises each channel and passes it through one curve, the same at every time."""
-
-    def __init__(self, shape: Sequence[int]) -> None:
-        super().__init__(shape)
-        self.tensors |= {"knots": filled(0, 0, 0), "coefficients": filled(0, 0, 0)}
-
-    def set(self, **tensors: Tensor) -> None:
-        super().set(**tensors)
-        self._curves = self._make_curves()
-
-    def _make_curves(self) -> Curves:
-        return Curves(Basis(self["knots"]), self["coefficients"])
-
-    def adopt(self, curves: Curves | None) -> None:
-        """None stands for straight lines."""
-        blank = filled(0, 0, 0)
-        knots, heights = (curves.basis.knots, curves.coefficients) if curves else (blank, blank)
-        self.set(knots=knots, coefficients=heights)
-
-    def linearize(self, view: Tensor) -> Tensor:
-        scaled = super().linearize(view)
-        if not self["knots"].numel():
-            return scaled
-        # What is cached during an export would hold its stand-ins for tensors.
-        curves = self._make_curves() if torch.compiler.is_exporting() else self._curves
-        return along_channels(curves, scaled)
 
 
 def is_series(view: Any, lags: list[int] | None) -> bool:

@@ -71,12 +71,16 @@ def _mention_rank(view: View) -> None:
     sample = view.values[:: max(1, len(view) // 2000)]
     sample = sample[np.isfinite(sample).all(1)]
     if len(sample) > 2:
+        if len(flat := np.flatnonzero(np.ptp(sample, axis=0) == 0)):
+            names = some([view.channel(column) for column in flat.tolist()])
+            notify(f"{view.name}: no weight goes to flat channels: {names}")
+            sample = np.delete(sample, flat, axis=1)
         # Each channel has its own scale, and files hold single precision.
         strengths = np.linalg.svdvals((sample - sample.mean(0)) / np.maximum(sample.std(0), 1e-30))
-        rank = int(np.sum(strengths > 1e-5 * strengths[0]))
+        rank = int(np.sum(strengths > 1e-5 * strengths.max(initial=0)))
         if rank < min(len(sample) - 1, len(strengths)):
             notify(
-                f"{view.name} has rank {rank} in {view.shape[1]} channels, as after referencing "
+                f"{view.name} has rank {rank} in {sample.shape[1]} channels, as after referencing "
                 "or Maxwell filtering. Such mixing hides each sensor's own distortion"
             )
 

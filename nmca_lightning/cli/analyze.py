@@ -7,7 +7,7 @@ from argparse import ArgumentError
 from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Literal
 
 from jsonargparse import ArgumentParser, Namespace
 from lightning import Trainer
@@ -54,6 +54,7 @@ def _parser() -> ArgumentParser:
     add("--out", required=True, metavar="DIR", help="The folder for the results.")
     add("--overwrite", action="store_true", help="Replace earlier results there.")
     add("--model", default="spline", help="A model's name, or the path of a class of your own.")
+    add("--cv", type=Literal["independent", "time"] | int | None, help="States the rows' design.")
     add("--isa", action="store_true", help="Unmix the components into independent groups.")
     for kind, (title, left_out) in _OFFERED.items():
         parser.add_argument_group(title).add_class_arguments(kind, as_group=False, skip={*left_out})
@@ -106,14 +107,16 @@ def _estimator(config: Namespace) -> SharedComponents:
     if not isinstance(config.random_state, int) or not 0 <= config.random_state < 2**32:
         raise InputError(f"--random_state must be a whole number from 0, not {config.random_state}")
     model = _model(config.model)
-    for name, kind in (("model_options", model_class(model)), ("trainer_options", Trainer)):
+    # "auto" takes the options of the curves.
+    module = model_class("spline" if model == "auto" else model)
+    for name, kind in (("model_options", module), ("trainer_options", Trainer)):
         if config[name]:
             checker = ArgumentParser(exit_on_error=False)
             checker.add_class_arguments(kind, name, skip={"view_shapes", "n_components"})
             _parse(checker, [f"--{name}={json.dumps(config[name])}"])
     isa = ISA(**_options(config, ISA), random_state=config.random_state)
     unmixes = config.isa or _changed(config, ISA)
-    options = _options(config, SharedComponents)
+    options = {**_options(config, SharedComponents), "cv": config.cv}
     return SharedComponents(**options, model=model, isa=isa if unmixes else False, predictor=False)
 
 
@@ -136,6 +139,7 @@ def run() -> None:
     settings = {
         "command": command,
         "model": config.model,
+        "cv": config.cv,
         **_options(config, SharedComponents),
         **reading,
     }

@@ -20,6 +20,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from nmca_lightning._notices import notify, noting
+from nmca_lightning._storage.files import KEY, read_checkpoint
 from nmca_lightning.callbacks import ComponentWriter, StatusLine
 from nmca_lightning.cli.inputs import check_not_inputs
 from nmca_lightning.datamodules.feed import as_batch
@@ -27,7 +28,7 @@ from nmca_lightning.encoders.registry import plugins
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import GradientModel, MultiviewModel
 from nmca_lightning.models.catalog import MODELS, model_class, saved_class
-from nmca_lightning.models.checkpoints import KEY, read_checkpoint, rebuild
+from nmca_lightning.models.checkpoints import rebuild
 from nmca_lightning.models.checks import check_trainer
 from nmca_lightning.outputs import TableWriter
 from nmca_lightning.progress import Progress

@@ -9,16 +9,30 @@ import numpy as np
 from lightning import LightningDataModule
 
 from nmca_lightning._data.lags import Lags, apart_from, with_lags, without_lags
-from nmca_lightning._data.order import find_order
-from nmca_lightning._data.repeats import Repeats
 from nmca_lightning._data.rows import Rows, paired_rows
-from nmca_lightning._data.splits import Split, Splitter
 from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._design.design import Design, Split, split_units
+from nmca_lightning._design.search import CV
 from nmca_lightning._predictor.record import Record
 from nmca_lightning.datamodules.batches import OrderedBatches, TrainingBatches
 from nmca_lightning.errors import InputError
 from nmca_lightning.views.alignment import align_views
 from nmca_lightning.views.gather import PairedViews
+
+
+def split_rows(
+    rows: Rows,
+    units: np.ndarray,
+    val_fraction: float,
+    test_fraction: float,
+    seed: int,
+    serial: bool,
+) -> Split:
+    """``split_units`` as row numbers, without those whose lags reach into a later part."""
+    parts = split_units(units, val_fraction, test_fraction, seed, serial)
+    train, val, test = (rows.index[part] for part in (parts.train, parts.val, parts.test))
+    train = apart_from(rows.data, train, np.concatenate([val, test]))
+    return Split(train, apart_from(rows.data, val, test), test)
 
 
 class MultiviewDataModule(LightningDataModule, ABC):
@@ -76,28 +90,22 @@ class MultiviewDataModule(LightningDataModule, ABC):
 
     def make_split(self) -> Split:
         """Choose each part's rows. Called once."""
-        return self.split_rows(paired_rows(self.data))
-
-    def split_rows(self, rows: Rows) -> Split:
-        """These rows in three parts, by groups and in time order where they have either."""
-        groups = rows.groups if self.keeps_groups else None
-        if self.val_fraction or self.test_fraction:
-            if self.time_order is None:
-                self.time_order = find_order(rows).serial
-            if groups is None and self.keeps_groups and not self.time_order:
-                groups = Repeats(rows).samples
-        splitter = Splitter(rows.count, groups, bool(self.time_order), self.seed)
-        parts = splitter.split(self.val_fraction, self.test_fraction)
-        train = rows.index if len(parts.train) == rows.count else rows.index[parts.train]
-        val, test = rows.index[parts.val], rows.index[parts.test]
-        train = apart_from(rows.data, train, np.concatenate([val, test]))
-        return Split(train, apart_from(rows.data, val, test), test)
+        rows = paired_rows(self.data)
+        # The user's groups stay whole, however few they are.
+        units = self.design.units[rows.index] if rows.groups is None else rows.groups
+        if not self.keeps_groups:
+            units = rows.index
+        self.time_order = self.design.serial
+        return split_rows(
+            rows, units, self.val_fraction, self.test_fraction, self.seed, self.time_order
+        )
 
     def resplit(self, time_order: bool, keeps_groups: bool = True) -> None:
         """Say whether the latest rows are held out, and whether groups stay whole."""
         if (time_order, keeps_groups) != (self.time_order, self.keeps_groups):
             self.time_order, self.keeps_groups = time_order, keeps_groups
-            vars(self).pop("split", None)
+            for name in ("split", "design"):
+                vars(self).pop(name, None)
 
     @cached_property
     def data(self) -> ViewSet:
@@ -106,6 +114,14 @@ class MultiviewDataModule(LightningDataModule, ABC):
     @cached_property
     def to_predict(self) -> ViewSet:
         return self.data
+
+    @cached_property
+    def design(self) -> Design:
+        """How the rows depend on each other. A Trainer's model removes no group's offset."""
+        stated: dict[bool | None, CV] = {None: None, True: "time", False: "independent"}
+        rows = paired_rows(self.data, quiet=True).with_design(stated[self.time_order])
+        assert rows.design is not None
+        return replace(rows.design, strata=None)
 
     @cached_property
     def split(self) -> Split:
@@ -118,19 +134,12 @@ class MultiviewDataModule(LightningDataModule, ABC):
     def rows(self, part: str) -> Rows:
         """The ``"train"``, ``"val"`` or ``"test"`` rows, or ``"all"``."""
         index = np.arange(len(self.data)) if part == "all" else getattr(self.split, part)
-        return Rows(self.data, index)
+        return Rows(self.data, index, self.design if part == "train" else None)
 
-    def identity(self) -> dict[str, Any]:
-        """What a model's record keeps of this data and its split, to know them again."""
-        return {
-            "names": self.data.names,
-            "channels": self.data.channels,
-            "data": self.rows("all").fingerprint(),
-            "train": self.rows("train").fingerprint(),
-            "time_order": bool(self.time_order),
-            "lags": self.data.lags,
-            "rate": self.data.rate if self.data.lags else None,
-        }
+    def describe(self, record: Record) -> None:
+        """Leave in a model's record what it needs to know this data and its split again."""
+        record.remember(self.rows("train"))
+        record.time_order = bool(self.time_order)
 
     def setup(self, stage: str) -> None:
         part = {"validate": "val", "test": "test"}.get(stage)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nmca_lightning._data.splits import Split, Splitter
 from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._design.design import Split, split_units
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.views import pair_views
@@ -50,7 +50,9 @@ class Digits(MultiviewDataModule):
 
     def make_split(self) -> Split:
         """The paper's 1,200, 400 and 400 random rows, which may part the few digits that repeat."""
-        return Splitter(len(self.data), seed=self.seed).split(self.val_fraction, self.test_fraction)
+        return split_units(
+            np.arange(len(self.data)), self.val_fraction, self.test_fraction, self.seed
+        )
 
     def _read(self, name: str) -> np.ndarray:
         if self.root is None:

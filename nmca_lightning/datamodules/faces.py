@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nmca_lightning._data.splits import Split, Splitter
 from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._design.design import Split, split_units
 from nmca_lightning._readers.faces import CONDITIONS, TIMES, read_faces
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
@@ -73,11 +73,10 @@ class Faces(MultiviewDataModule):
         half, groups = len(self.data) // 2, self.data.groups
         if groups is None:
             # The paper's split ignores the order of the rows.
-            splitter = Splitter(len(self.data), seed=self.seed)
-            return splitter.split(self.val_fraction, self.test_fraction)
-        split = Splitter(half, groups[:half], seed=self.seed).split(
-            self.val_fraction, self.test_fraction
-        )
+            return split_units(
+                np.arange(2 * half), self.val_fraction, self.test_fraction, self.seed
+            )
+        split = split_units(groups[:half], self.val_fraction, self.test_fraction, self.seed)
         return Split(*(np.r_[rows, rows + half] for rows in (split.train, split.val, split.test)))
 
 

@@ -90,7 +90,7 @@ class Collected(Rows):
         if not self.ragged:
             return super().share(processes)
         own = self.ragged[processes.span(len(self.ragged))]
-        return Collected(own) if own else Rows(self.data, self.index[:0])
+        return Collected(own) if own else self.at(self.index[:0])
 
 
 class Feed:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmca_lightning._data.splits import Split, Splitter
 from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._design.design import Split, split_units
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.errors import InputError
 from nmca_lightning.views import pair_views
@@ -84,7 +84,7 @@ class NoisyMNIST(MultiviewDataModule):
         images, digits = (torch.cat(both) for both in zip(*files, strict=True))
         n_known, labels = len(files[0][0]), digits.numpy()
         parts = np.where(np.arange(len(labels)) < n_known, 0, 2)
-        parts[Splitter(n_known, seed=self.seed).split(self.val_fraction, 0).val] = 1
+        parts[split_units(np.arange(n_known), self.val_fraction, 0, self.seed).val] = 1
         rng = np.random.default_rng(self.seed)
         partners = _partners(3 * labels + parts, rng)
         own = np.flatnonzero(partners != np.arange(len(labels)))

@@ -4,8 +4,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from nmca_lightning._data.splits import Split
 from nmca_lightning._data.viewset import ViewSet
+from nmca_lightning._design.design import Split
 from nmca_lightning.datamodules.base import MultiviewDataModule
 from nmca_lightning.datamodules.simulation import (
     Distortion,

@@ -7,7 +7,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from nmca_lightning._numerics.linalg import sort_rows
+
+def _sort_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row of a matrix in rising order, and where its values came from."""
+    # NumPy's vectorised sort is several times as fast as torch's on a CPU.
+    order = torch.from_numpy(values.numpy().argsort()) if values.is_cpu else values.argsort()
+    return values.gather(1, order), order
 
 
 class _PiecewiseLinear(torch.autograd.Function):
@@ -26,13 +31,13 @@ class _PiecewiseLinear(torch.autograd.Function):
         kinks = (-bias / (weight + 0)).nan_to_num_(torch.inf, torch.inf, -torch.inf).to(x.dtype)
         # On its kink a unit is inactive, as in ReLU's own gradient.
         kinks = torch.where(falling, kinks.nextafter(kinks.new_full((), -torch.inf)), kinks)
-        kinks, order = sort_rows(kinks)
+        kinks, order = _sort_rows(kinks)
         lines = wide[:2] * out
         leftmost = (lines * falling).sum(dim=2, keepdim=True)
         changes = torch.where(falling, -lines, lines).gather(2, order.expand(2, -1, -1))
         table = torch.cat([leftmost, changes], dim=2).cumsum_(dim=2)
         # Binary search is mostly mispredicted branches unless the samples come in order.
-        rising, places = sort_rows(x.detach())
+        rising, places = _sort_rows(x.detach())
         piece = torch.empty_like(places).scatter_(1, places, torch.searchsorted(kinks, rising))
         slope, intercept = table.gather(2, piece.expand(2, -1, -1)).unbind()
         ctx.save_for_backward(x, wide, falling, order, piece, slope)

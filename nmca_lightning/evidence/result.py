@@ -1,12 +1,15 @@
 """What held-out rows say about a fit."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 LEVEL = 0.05
 # At 5%, "auto" would add a false component to one true answer in twenty.
 FURTHER_LEVEL = 0.01
+# If chance reaches this correlation, even a strong component would often have been missed.
+_STRONG = 0.5
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Evidence:
             fall from one component to the next.
         null: (n,) the correlation that chance exceeds 5% of the time.
         marks: For each component "", or a caution in plain words.
-        scheme: One sentence on how rows were held out.
+        scheme: How rows were held out, what was assumed of them, and how to state otherwise.
         serial: Whether the rows look ordered in time.
         n_held_out: How many rows the figures come from.
         stability: (K,) how well a refit without the held-out rows reproduces each component
@@ -43,3 +46,10 @@ class Evidence:
     n_held_out: int = 0
     stability: np.ndarray | None = None
     unmixed: np.ndarray | None = None
+
+    @property
+    def verdict(self) -> Literal["found", "nothing", "inconclusive"]:
+        """Inconclusive means that these rows could not have shown even a strong component."""
+        if np.any(self.p_values[:1] < LEVEL):
+            return "found"
+        return "nothing" if np.any(self.null[:1] < _STRONG) else "inconclusive"

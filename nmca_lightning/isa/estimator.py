@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn import config_context
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_array, check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -103,7 +104,7 @@ class ISA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Learn the unmixing and the groups from (rows, features) data."""
-        with Progress("Unmixing", self.progress):
+        with Progress("Unmixing", self.progress), config_context(transform_output="default"):
             self._fit(X)
         if not self.identifiable_:
             gaussian = np.flatnonzero(self.gaussian_).tolist()

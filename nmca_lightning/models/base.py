@@ -12,11 +12,13 @@ from lightning import Callback, LightningModule
 from nmca_lightning._data.rows import Rows, Views
 from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning._numerics.processes import ALONE
+from nmca_lightning._pipeline.learner import checked_count
 from nmca_lightning._predictor import export
-from nmca_lightning._predictor.depth import rows_at_one_depth
 from nmca_lightning._predictor.predictor import Predictor
-from nmca_lightning._predictor.preparation import Preparation
+from nmca_lightning._predictor.preparation import Preparation, Unscaled
 from nmca_lightning._predictor.record import Record
+from nmca_lightning._storage.files import read_checkpoint, write_checkpoint
+from nmca_lightning._storage.values import plain
 from nmca_lightning.callbacks import Figures, Scores, Settings
 from nmca_lightning.datamodules.feed import Feed, as_batch
 from nmca_lightning.encoders.registry import per_view
@@ -34,23 +36,6 @@ Scaling = Literal["auto", "channel", "global"] | None
 def _as_shape(given: Any) -> tuple[int | None, ...]:
     sizes = given if isinstance(given, Iterable) else [given]
     return tuple(None if size is None else int(size) for size in sizes)
-
-
-def _checked_count(n_components: Any, widths: dict[int, int], n_views: int) -> int:
-    """K, given the width of each view that bounds it."""
-    narrowest = min(widths.values(), default=20)
-    count = min(10, max(1, narrowest // 2)) if n_components is None else n_components
-    if not hasattr(count, "__index__") or count < 1:
-        raise InputError(f"n_components must be a positive whole number, not {n_components!r}")
-    # A component needs two views. Narrower ones then take part in only some.
-    ranked = sorted(widths, key=widths.__getitem__)
-    if len(ranked) > n_views - 2 and count > widths[view := ranked[n_views - 2]]:
-        which = "narrowest" if n_views == 2 else "second widest"
-        raise InputError(
-            f"n_components is {count}, but the {which} view, view{view}, has only "
-            f"{widths[view]} channels"
-        )
-    return int(count)
 
 
 def with_covariates(views: Sequence[Any], covariates: Any, record: Record) -> Sequence[Any]:
@@ -93,15 +78,15 @@ class MultiviewModel(LightningModule):
         if len(self.widths) < 2:
             raise InputError(f"A model needs two or more views, not {len(self.widths)}")
         self.scalings = per_view(scaling, len(self.widths), "scalings")
-        used: list[Any] = [
-            (None if None in shape else "channel") if own == "auto" else own
-            for own, shape in zip(self.scalings, self.view_shapes, strict=True)
-        ]
-        bounds = {n: width for n, width in enumerate(self.widths) if used[n] or self.is_solved}
-        self.n_components = _checked_count(n_components, bounds, len(used))
+        preparation = Preparation.of_scalings(self.view_shapes, self.scalings)
+        bounds = {
+            index: width
+            for index, (width, step) in enumerate(zip(self.widths, preparation, strict=True))
+            if self.is_solved or not isinstance(step, Unscaled)
+        }
+        self.n_components = checked_count(n_components, bounds, len(self.widths))
         self.save_hyperparameters(ignore=["encoder", "optimizer", "lr_scheduler"], logger=False)
         self.hparams.update(view_shapes=self.view_shapes, n_components=self.n_components)
-        preparation = Preparation.of_scalings(self.view_shapes, used)
         self.predictor = Predictor(self.view_shapes, self.n_components, preparation)
         self.feed: Feed | None = None
         self.processes = ALONE
@@ -132,18 +117,12 @@ class MultiviewModel(LightningModule):
         raise NotImplementedError
 
     @torch.no_grad()
-    def prepare(self, rows: Rows | None) -> Rows:
-        """Check the training rows and fit the preparation, unless training is to go on."""
-        rows = check_training_rows(self.predictor, rows)
-        self.predictor.describe_data(rows)
-        if self.is_solved or not self.record.fitted:
-            self.predictor.preparation.fit(rows_at_one_depth(self.record, rows))
-        return rows
-
-    @torch.no_grad()
     def begin(self, rows: Rows | None, progress: Progress) -> None:
-        """``prepare`` and ``start``, all on the CPU."""
-        rows = self.prepare(rows)
+        """Check the training rows, prepare them and ``start``, all on the CPU."""
+        rows = check_training_rows(self.predictor, rows)
+        if rows.design is None and not getattr(rows, "ragged", None):
+            rows = rows.with_design()
+        self.predictor.prepare(rows)
         if self.is_solved or not self.record.fitted:
             self.start(rows, progress)
         self.record.fitted = True
@@ -170,8 +149,9 @@ class MultiviewModel(LightningModule):
         state, self.warm_start = self.processes.decide(begin)
         if not trainer.is_global_zero:
             self.load_state_dict(state)
-        source = self.feed.source
-        vars(self.record).update(source.identity() if source else {"data": "", "train": ""})
+        self.record.data = self.record.train = ""
+        if self.feed.source is not None:
+            self.feed.source.describe(self.record)
 
     def teardown(self, stage: str) -> None:
         self.feed, self.processes = None, ALONE
@@ -207,7 +187,7 @@ class MultiviewModel(LightningModule):
 
     def arguments(self) -> dict[str, Any]:
         """Plain values for the constructor."""
-        return checkpoints.plain(dict(self.hparams))
+        return plain(dict(self.hparams))
 
     def settings(self) -> dict[str, Any]:
         """The arguments, with the values really used in place of those left to the model."""
@@ -223,7 +203,9 @@ class MultiviewModel(LightningModule):
 
     def save(self, path: str | Path) -> None:
         """Write a checkpoint for ``load``. It predicts, but has no optimiser to resume with."""
-        checkpoints.save(self, path)
+        checkpoint = {"state_dict": self.state_dict()}
+        checkpoints.add_header(checkpoint, self)
+        write_checkpoint(checkpoint, path)
 
     def to_onnx(self, file_path: Any = None, input_sample: Any = None, **options: Any) -> Any:
         """As Lightning's, for any number of rows. ``input_sample`` is a list of the views."""
@@ -244,5 +226,5 @@ class MultiviewModel(LightningModule):
         weights_only: Any = True,
         **arguments: Any,
     ) -> Self:
-        checkpoint = checkpoints.read_checkpoint(checkpoint_path)
+        checkpoint = read_checkpoint(checkpoint_path)
         return checkpoints.rebuild(cls, checkpoint, arguments).to(map_location)

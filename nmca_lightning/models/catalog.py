@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from nmca_lightning._storage.files import KEY, read_checkpoint
 from nmca_lightning.encoders.registry import look_up, plugins
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel
-from nmca_lightning.models.checkpoints import KEY, read_checkpoint, rebuild
-from nmca_lightning.models.classical import CCA, KCCA, PCA
+from nmca_lightning.models.checkpoints import rebuild
+from nmca_lightning.models.classical import CCA, KCCA, PCA, SplineNMCA
 from nmca_lightning.models.deep_cca import DCCA, DCCAE, DGCCA
 from nmca_lightning.models.nmca import NMCA
-from nmca_lightning.models.spline_nmca import SplineNMCA
 
 MODELS: dict[str, type[MultiviewModel]] = {
     "spline": SplineNMCA,

@@ -1,106 +1,23 @@
-"""The only place that reads a checkpoint. It yields tensors and plain values, never code."""
+"""Between LightningModules and their checkpoints."""
 
-import io
-import json
-import pickle
-import zipfile
 from inspect import signature
-from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from nmca_lightning._predictor.record import Record
+from nmca_lightning._predictor.record import RECORD, Record
+from nmca_lightning._storage.files import KEY, header, read_checkpoint, write_checkpoint
+from nmca_lightning._storage.upgrade import upgrade
 from nmca_lightning.encoders.registry import named_encoder
 from nmca_lightning.errors import InputError
-from nmca_lightning.outputs.atomic import atomic_write
-
-FORMAT_VERSION = 2
-KEY = "nmca"
-# The entry of a state_dict that holds the ``Record``.
-RECORD = "predictor._extra_state"
-
-
-def plain(value: Any) -> Any:
-    """``value`` as JSON's types, which are safe to load; NumPy numbers and paths are not."""
-    return json.loads(
-        json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
-    )
-
-
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """A checkpoint of this package, on the CPU."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # torch does not check the sums, and would load flipped bits as weights.
-            if damaged := archive.testzip():
-                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise InputError(f"Cannot read the checkpoint {path}: {error.strerror}") from error
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"Refused {path}: it holds Python objects besides tensors and plain values, and "
-            "loading them could run code"
-        ) from error
-    except Exception as error:
-        raise InputError(f"{path} is damaged, or is not a checkpoint: {error}") from error
-    header = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
-    if not isinstance(header, dict) or not {"format", "model", "arguments"} <= set(header):
-        raise InputError(f"{path} is not a checkpoint of nmca-lightning")
-    if "hyper_parameters" in checkpoint:
-        raise InputError(
-            f"Refused {path}: it has hyper_parameters, which this package never writes and which "
-            "can name code for Lightning to run"
-        )
-    if header["format"] not in range(1, FORMAT_VERSION + 1):
-        raise InputError(
-            f"{path} has format version {header['format']!r}, but this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade nmca-lightning"
-        )
-    try:
-        upgrade(checkpoint)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is damaged: {error!r}") from error
-    return checkpoint
-
-
-def upgrade(checkpoint: dict[str, Any]) -> None:
-    """Bring a checkpoint of format 1 to the present one, in place."""
-    header = checkpoint[KEY]
-    if header["format"] != 1:
-        return
-    encoders = header["arguments"].get("encoder", [{"name": None}])
-    record = Record(**header.pop("record"), fitted=True, encoder=encoders[0]["name"] or "mlp")
-    record.in_sample = record.held_out
-    renamed = {"fronts": "preparation", "towers": "networks", "kernels": "networks"}
-    renamed |= {name: name for name in ("heads", "fusion", "unmixing")}
-
-    def moved(state: dict[str, Any]) -> dict[str, Any]:
-        parts = ((key, *key.partition(".")[::2]) for key in state)
-        return {
-            f"predictor.{renamed[first]}.{rest}" if first in renamed else key: state[key]
-            for key, first, rest in parts
-        } | {RECORD: record.to_tensor()}
-
-    header["format"], checkpoint["state_dict"] = 2, moved(checkpoint["state_dict"])
-    if training := header.get("training"):
-        names = ("score", "residual_limit", "step", "last_step", "last_score")
-        training["best"] = dict(zip(names, training["best"] + training.pop("judged"), strict=True))
-        training |= {"weights": moved(training["weights"]), "optimizer": ["AdamW"]}
-        for key in [key for key, state in checkpoint["callbacks"].items() if "updated_at" in state]:
-            state = checkpoint["callbacks"].pop(key)
-            table = {"step": state["updated_at"], "values": state["target"], "rows": None}
-            training["target"] = {**table, "schedule": None}
 
 
 def add_header(checkpoint: dict[str, Any], model: Any) -> None:
     # Lightning's loaders would import and call any class named there.
     checkpoint.pop("hyper_parameters", None)
-    name, arguments = type(model).__name__, model.arguments()
-    checkpoint[KEY] = {"format": FORMAT_VERSION, "model": name, "arguments": arguments}
+    checkpoint |= header(type(model).__name__, model.arguments())
 
 
 def record_for(model: Any, checkpoint: dict[str, Any]) -> Record:
@@ -165,16 +82,6 @@ def rebuild(kind: Any, checkpoint: dict[str, Any], given: dict[str, Any]) -> Any
     return model.eval()
 
 
-def save(model: Any, path: str | Path, **extras: Any) -> None:
-    checkpoint = {
-        **extras,
-        "state_dict": model.state_dict(),
-        "pytorch-lightning_version": lightning.__version__,
-    }
-    add_header(checkpoint, model)
-    write_checkpoint(checkpoint, path)
-
-
 class VettedCheckpointIO(TorchCheckpointIO):
     """Sends Lightning's own loading through ``read_checkpoint``, and saves whole or not at all."""
 
@@ -193,11 +100,3 @@ def vet_loading(trainer: lightning.Trainer) -> None:
     """Lightning has no hook before it unpickles ``ckpt_path``, so its reader is replaced."""
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = VettedCheckpointIO()
-
-
-def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
-    # torch reports a full disk in riddles, so Python does the writing.
-    buffer, path = io.BytesIO(), Path(path)
-    torch.save(checkpoint, buffer)
-    with atomic_write(path.parent, [path.name], overwrite=True) as draft:
-        (draft / path.name).write_bytes(buffer.getbuffer())

@@ -7,12 +7,12 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 
 from nmca_lightning._data.rows import Rows
 from nmca_lightning._notices import notify
+from nmca_lightning._pipeline.learner import check_row_count
 from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning._predictor.record import Record, check_shapes
 from nmca_lightning.datamodules.feed import Feed
 from nmca_lightning.errors import InputError
 
-MIN_ROWS = 10
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
 
 
@@ -38,12 +38,7 @@ def check_trainer(trainer: Trainer) -> None:
 
 
 def check_training_rows(predictor: Predictor, rows: Rows | None) -> Rows:
-    least = max(MIN_ROWS, 2 * predictor.n_components + 2)
-    if rows is None or rows.count < least:
-        raise InputError(
-            f"Too few rows: {rows.count if rows else 0} to train on, and {predictor.n_components} "
-            f"components need at least {least}"
-        )
+    rows = check_row_count(rows, predictor.n_components)
     if len(rows.data.views) == len(predictor.shapes) + 1:
         raise InputError(
             f"The model takes {len(predictor.shapes)} views, not {len(rows.data.views)}. If one "

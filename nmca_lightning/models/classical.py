@@ -1,25 +1,29 @@
-"""The classical baselines: ridge CCA of the channels, of kernel features, or of principal axes."""
+"""The solved models as LightningModules. Each wraps a ``Solver``."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
-
-from nmca_lightning._data.rows import Rows
-from nmca_lightning._numerics.moments import present
-from nmca_lightning._predictor.depth import rows_at_one_depth
-from nmca_lightning._predictor.fitted import KernelFeatures
-from nmca_lightning._predictor.heads import fit_heads
-from nmca_lightning.encoders.registry import per_view
+from nmca_lightning._pipeline.solved import LANDMARKS, Kernel, Linear, Principal, Spline
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.closed_form import ClosedFormModel
-from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions, RidgeChoice, fit_linear, fit_principal_axes
-from nmca_lightning.solvers.sparse import NSelected, checked_sizes
+from nmca_lightning.solvers.sparse import NSelected
 
-LANDMARKS = 400
-_BANDWIDTH_ROWS = 4000
+
+class SplineNMCA(ClosedFormModel):
+    """Equation 14 with strictly rising splines for f, which need no decoder to be invertible.
+
+    Each view starts from the curves that its own values suggest, and held-out rows decide how far
+    to leave them. In a view of (channels, times), a channel has one curve at all its times.
+
+    Args:
+        n_selected: Channels with a weight in each component, or "auto": for all views or for each.
+    """
+
+    def __init__(
+        self, view_shapes: ViewShapes, n_components: int | None = None, n_selected: NSelected = None
+    ) -> None:
+        super().__init__(view_shapes, n_components)
+        self.use(Spline(n_selected))
 
 
 class CCA(ClosedFormModel):
@@ -40,18 +44,13 @@ class CCA(ClosedFormModel):
         **kwargs: Any,
     ) -> None:
         super().__init__(view_shapes, n_components, **kwargs)
-        self.ridges = None if ridge is None else per_view(ridge, len(self.widths), "ridges")
-        if self.ridges is not None and min(self.ridges) < 0:
-            raise InputError(f"ridge must be 0 or more, for all views or for each; got {ridge}")
-        self.record.n_selected = checked_sizes(n_selected, self.widths)
-
-    def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
-        fit = fit_heads(self.predictor, rows, self.ridges)
-        return fit.directions, fit.held_out
+        self.use(Linear(ridge, n_selected, self.hparams["scaling"]))
 
 
 class KCCA(CCA):
     """Gaussian-kernel CCA on Nyström features, so that its cost is linear in the rows.
+
+    The kernel reads the default model's starting curves, unless a ``scaling`` is given.
 
     Args:
         n_landmarks: Training rows that span the features. The checkpoint holds them.
@@ -68,47 +67,16 @@ class KCCA(CCA):
         **kwargs: Any,
     ) -> None:
         super().__init__(view_shapes, n_components, **kwargs)
-        if n_landmarks <= self.n_components or (bandwidth is not None and bandwidth <= 0):
-            raise InputError("KCCA needs more landmarks than components, and a positive bandwidth")
         if self.record.n_selected:
             raise InputError("KCCA mixes channels, so it takes no n_selected")
-        self.n_landmarks = n_landmarks
-        self.bandwidths: Sequence[float] = (0.5, 1.0, 2.0) if bandwidth is None else (bandwidth,)
-        self.predictor.networks = nn.ModuleList(KernelFeatures(width) for width in self.widths)
-
-    def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
-        predictor, views = self.predictor, rows.sample(self.n_landmarks).take().views
-        predictor.preparation.hide_shared_gaps(rows_at_one_depth(self.record, rows))
-        landmarks = predictor.preparation([view[present(view)] for view in predictor.scaled(views)])
-        tuning = rows.sample(_BANDWIDTH_ROWS) if len(self.bandwidths) > 1 else rows
-
-        def choose(rows: Rows) -> RidgeChoice:
-            # Kernels put all views on one footing, and with many of them a solve takes seconds.
-            alike = len(self.widths) > 4
-            return RidgeChoice(predictor.features, rows, self.n_components, self.ridges, alike)
-
-        def attempt(bandwidth: float) -> tuple[RidgeChoice, dict[str, Any]]:
-            for kernel, sample in zip(predictor.networks, landmarks, strict=True):
-                kernel.fit(sample.flatten(1), bandwidth)
-            progress.update()
-            return choose(tuning), predictor.networks.state_dict()
-
-        choice, kernels = max(map(attempt, self.bandwidths), key=lambda a: a[0].held_out.mean())
-        predictor.networks.load_state_dict(kernels)
-        fit = (choice if tuning is rows else choose(rows)).solve()
-        return fit.directions, fit.held_out
+        self.use(Kernel(n_landmarks, bandwidth, self.hparams["ridge"], self.hparams["scaling"]))
 
 
 class PCA(ClosedFormModel):
     """Each standardised view's K principal components, rotated so that the views line up."""
 
-    def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor]:
-        features = self.predictor.features
-        axes = fit_principal_axes(features, rows, self.n_components)
-
-        def scores(views: list[Tensor]) -> list[Tensor]:
-            return [view @ own for view, own in zip(features(views), axes, strict=True)]
-
-        fit = fit_linear(scores, rows, self.n_components, [0.0] * len(axes))
-        weights = [own @ turn for own, turn in zip(axes, fit.directions.weights, strict=True)]
-        return Directions(weights, fit.directions.offsets), fit.held_out
+    def __init__(
+        self, view_shapes: ViewShapes, n_components: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(view_shapes, n_components, **kwargs)
+        self.use(Principal(self.hparams["scaling"]))

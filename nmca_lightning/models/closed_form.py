@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from nmca_lightning._data.rows import Rows
-from nmca_lightning._predictor.predictor import CALIBRATION_ROWS
+from nmca_lightning._pipeline.solved import Solver
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.linear import Directions, fit_linear
-from nmca_lightning.solvers.sparse import fit_sparse
+from nmca_lightning.solvers.linear import Directions
 
 
 class ClosedFormModel(MultiviewModel):
@@ -31,6 +30,10 @@ class ClosedFormModel(MultiviewModel):
             raise InputError("A view of varying length needs an encoder; use NMCA or DCCA")
         # DDP refuses a module with nothing to train, and checkpoints wait for a first step.
         self.placeholder = nn.Parameter(torch.zeros(()))
+        self.solver = Solver()
+
+    def use(self, solver: Solver) -> None:
+        self.solver, self.predictor = solver, solver.build(self.view_shapes, self.n_components)
 
     def solve(self, rows: Rows, progress: Progress) -> tuple[Directions, Tensor | None]:
         """The linear heads for ``self.predictor.features``, whose scaling is fitted already.
@@ -38,33 +41,13 @@ class ClosedFormModel(MultiviewModel):
         Returns:
             The heads and, if it has measured them, their (K,) correlations on held-out rows.
         """
-        raise NotImplementedError
+        return self.solver.solve(self.predictor, rows)
 
     def start(self, rows: Rows, progress: Progress) -> None:
-        predictor = self.predictor
-        learns_features = bool(predictor.preparation.curves) or not predictor.linearizes
-        if sizes := self.record.n_selected:
-            predictor.fit_adjustment(rows)
-            directions, _ = fit_sparse(predictor.features, rows, self.n_components, sizes)
-            return self._adopt(directions, rows, None)
-        if not learns_features:
-            predictor.fit_adjustment(rows)
-        directions, held_out = self.solve(rows, progress)
-        if learns_features and (
-            self.record.adjusts or len(directions.offsets[0]) < self.n_components
-        ):
-            # Covariates are removed on the linearized scale, which is known only now.
-            predictor.fit_adjustment(rows)
-            fit = fit_linear(
-                predictor.features, rows, self.n_components, getattr(self, "ridges", None)
-            )
-            directions, held_out = fit.directions, fit.held_out
-        self._adopt(directions, rows, held_out)
-
-    def _adopt(self, directions: Directions, rows: Rows, held_out: Tensor | None) -> None:
-        self.predictor.set_heads(directions)
-        sample = rows.sample(CALIBRATION_ROWS)
-        self.predictor.calibrate(sample.collect(self.predictor.aligned, dim=1), sample, held_out)
+        self.record.held_out = []
+        self.solver.learn(self.predictor, rows, self.n_components, None)
+        self.predictor.fit_adjustment(rows)
+        self.predictor.adopt_heads(*self.solve(rows, progress), rows)
 
     def configure_optimizers(self) -> Any:
         return torch.optim.SGD([self.placeholder], lr=0)

@@ -97,7 +97,7 @@ class BatchEncoder:
         # When all rows fit in one batch, the loader hands over the same one at every step.
         if self._last[0] is not batch:
             check_shapes(predictor.shapes, batch.views, predictor.record.names)
-            prepared = (predictor.prepared(index, batch.views) for index in range(len(towers)))
+            prepared = (predictor.inputs(index, batch.views) for index in range(len(towers)))
             self._last = batch, [tower.cast(x) for tower, x in zip(towers, prepared, strict=True)]
         scaled = self._last[1]
         inputs, code_noise = self._noisy(scaled, batch, key)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from nmca_lightning._data.rows import Batch
 from nmca_lightning._predictor.towers import start_towers
+from nmca_lightning._storage.files import KEY
 from nmca_lightning.datamodules.feed import as_batch
 from nmca_lightning.encoders.channelwise import apply_each
 from nmca_lightning.errors import InputError
 from nmca_lightning.models import optimizers
 from nmca_lightning.models.base import ViewShapes
-from nmca_lightning.models.checkpoints import KEY
 from nmca_lightning.models.encoding import BatchEncoder, Encoded, seeded
 from nmca_lightning.models.network_model import NetworkModel
 from nmca_lightning.models.recipes import choose_recipe

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from nmca_lightning._data.rows import Rows
 from nmca_lightning._numerics.moments import blank_missing
-from nmca_lightning._predictor.depth import rows_at_one_depth
 from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning._predictor.preparation import Preparation, Unscaled
-from nmca_lightning._predictor.record import Record
+from nmca_lightning._predictor.readings import as_read
+from nmca_lightning._predictor.record import RECORD, Record
 from nmca_lightning._predictor.towers import Tower, start_towers
+from nmca_lightning._storage.values import plain
 from nmca_lightning.encoders.registry import describe
 from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
-from nmca_lightning.models.checkpoints import RECORD, plain
 from nmca_lightning.models.encoding import seeded
 from nmca_lightning.models.layout import Choice, Layout
 from nmca_lightning.models.warm_start import WarmStart, curves_start
@@ -31,13 +31,14 @@ def adjusted_start(predictor: Predictor, rows: Rows, start: WarmStart) -> WarmSt
 
     def prepared(views: list[Tensor]) -> list[Tensor]:
         return [
-            blank_missing(predictor.prepared(n, views).flatten(1), v) for n, v in enumerate(views)
+            blank_missing(predictor.inputs(n, views).flatten(1), v) for n, v in enumerate(views)
         ]
 
     predictor.input_adjustment.fit(prepared, rows, predictor.record)
     if start.directions is None:
         return WarmStart(mixes=start.mixes)
-    return WarmStart(fit_linear(prepared, rows, predictor.n_components).directions, start.mixes)
+    fit = fit_linear(prepared, rows, predictor.n_components, fewest=predictor.n_components)
+    return WarmStart(fit.directions, start.mixes)
 
 
 class NetworkModel(MultiviewModel):
@@ -66,7 +67,7 @@ class NetworkModel(MultiviewModel):
         self.seed = int(torch.randint(2**31, ()))
         self.layout = Layout(encoder, self.view_shapes, self.scalings, self.hparams)
         if self.layout.warm:
-            self.predictor.preparation = Preparation.of_curves(self.widths)
+            self.predictor.preparation = Preparation.of_curves(self.view_shapes)
         if name := self.table_encoder():
             self._build(name)
 
@@ -83,7 +84,7 @@ class NetworkModel(MultiviewModel):
         return 0
 
     def solve_start(self, rows: Rows, progress: Progress) -> WarmStart:
-        return curves_start(self.predictor, rows, progress) if self.layout.warm else WarmStart()
+        return curves_start(self.predictor, rows) if self.layout.warm else WarmStart()
 
     def _build(self, table_encoder: str) -> None:
         with seeded(torch.device("cpu"), self.seed), torch.inference_mode(False):
@@ -92,13 +93,12 @@ class NetworkModel(MultiviewModel):
 
     def start(self, rows: Rows, progress: Progress) -> None:
         self.warm_start = self.solve_start(rows, progress)
-        is_warm = self.warm_start.directions is not None
-        if self.record.adjusts or (is_warm and self.n_components > min(self.widths)):
+        if self.record.adjusts:
             self.warm_start = adjusted_start(self.predictor, rows, self.warm_start)
         if not self.record.encoder:
             self._build("mlp" if self.warm_start.mixes else "channelwise")
         if any(tower.mixes for tower in self.towers):
-            self.predictor.preparation.hide_shared_gaps(rows_at_one_depth(self.record, rows))
+            self.predictor.preparation.hide_shared_gaps(as_read(self.record, rows))
         if self.warm_start.directions is not None:
             start_towers(self.towers, self.warm_start.directions)
 

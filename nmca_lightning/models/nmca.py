@@ -10,11 +10,11 @@ from torch import Tensor
 from nmca_lightning._data.rows import Batch, Rows
 from nmca_lightning._predictor.preparation import Standardizer
 from nmca_lightning._predictor.towers import Tower
+from nmca_lightning._storage.files import KEY
 from nmca_lightning.callbacks.procrustes import DEFAULT_PERIOD, ProcrustesUpdate
 from nmca_lightning.datamodules.feed import as_batch
 from nmca_lightning.encoders import MLP
 from nmca_lightning.models.base import ViewShapes
-from nmca_lightning.models.checkpoints import KEY
 from nmca_lightning.models.encoding import Encoded
 from nmca_lightning.models.gradient import GradientModel
 from nmca_lightning.models.target import (
@@ -76,12 +76,12 @@ class NMCA(GradientModel):
     def solve_start(self, rows: Rows, progress: Progress) -> WarmStart:
         if self.layout.warm:
             mixes = any(tower.mixes for tower in self.towers) if self.record.encoder else None
-            return spline_start(self.predictor, rows, mixes, progress)
+            return spline_start(self.predictor, rows, mixes)
         is_scaled = all(isinstance(step, Standardizer) for step in self.predictor.preparation)
         if self.hparams["random_start"] or not is_scaled or getattr(rows, "ragged", None):
             return WarmStart()
         # The U of random networks takes dozens of updates to become a useful target.
-        return WarmStart(kernel=fit_kernel(self.predictor, rows, progress))
+        return WarmStart(kernel=fit_kernel(self.predictor, rows))
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
         target = self._target(views, batch).to(views[0].embedding)

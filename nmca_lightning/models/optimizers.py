@@ -96,7 +96,7 @@ def prepare_resuming(model: Any, checkpoint: dict[str, Any], saved_kinds: list[s
         )
     given = {"lr", "weight_decay"} if model.optimizer else _given(model)
     for number, (saved, new) in enumerate(zip(saved_groups, optimizer.param_groups, strict=True)):
-        # Format 1 left out parameters that are not in a tower.
+        # Parameters that the saved optimiser did not have start afresh.
         saved["params"] += range(len(saved["params"]), len(new["params"]))
         saved.setdefault("given_lr", saved["lr"])
         if "weight_decay" in given and "weight_decay" in new:

@@ -67,9 +67,8 @@ def _align(embeddings: Tensor, names: list[str]) -> Directions:
         )
     n_views, _, count = embeddings.shape
     moments = ViewMoments([count] * n_views).add(list(embeddings))
-    return RidgePath(moments, count, [f"The embedding of {n}" for n in names]).solve(
-        [0.0] * n_views
-    )
+    path = RidgePath(moments).require(count, [f"The embedding of {name}" for name in names])
+    return path.solve([0.0] * n_views, count)
 
 
 class Best:

@@ -25,7 +25,7 @@ def embeddings_of(predictor: Predictor, views: list[Tensor]) -> Tensor:
     return torch.stack(
         [
             blank_missing(
-                tower.features(predictor.prepared(index, views)).double(), view.to(predictor.device)
+                tower.features(predictor.inputs(index, views)).double(), view.to(predictor.device)
             )
             for index, (tower, view) in enumerate(zip(predictor.networks, views, strict=True))
         ]
@@ -70,7 +70,7 @@ class TableTarget:
         processes: Processes,
         step: int,
     ) -> "TableTarget":
-        rows = train if seen is None else Rows(train.data, train.index[seen])
+        rows = train if seen is None else train.at(train.index[seen])
         values = solve_procrustes(_mean_embedding(embed, rows, processes), zero_mean)
         return cls(step, values, None if seen is None else torch.from_numpy(seen))
 

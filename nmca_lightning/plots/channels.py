@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from nmca_lightning._notices import percentage
-from nmca_lightning._numerics.columns import Scale, known_mean
+from nmca_lightning._numerics.columns import known_mean, standardise
 from nmca_lightning.plots.layout import (
     MAX_COMPONENTS,
     add_legend,
@@ -32,7 +32,7 @@ def _standard(values: np.ndarray) -> np.ndarray:
 
 def _least_linear(raw: np.ndarray, linear: np.ndarray) -> np.ndarray:
     """Rising numbers of the channels to draw; more would only darken the picture."""
-    before, after = (Scale(values)(values) for values in (raw, linear))
+    before, after = (standardise(values) for values in (raw, linear))
     straightness = np.abs(known_mean(before * after))
     straightness[straightness == 0] = np.inf  # Constant channels have no curve.
     return np.sort(np.argsort(straightness, kind="stable")[:_MAX_CURVES])

@@ -1,5 +1,6 @@
 """A fit beside its data, and the numbers that describe them."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -14,11 +15,14 @@ from nmca_lightning import __version__
 from nmca_lightning._data.rows import paired_rows
 from nmca_lightning._estimator import SharedComponents
 from nmca_lightning._inspection.association import variance_explained_by
-from nmca_lightning._inspection.loadings import bounded, flat_arrays
+from nmca_lightning._inspection.loadings import flat_arrays
 from nmca_lightning._numerics.columns import column_correlations
+from nmca_lightning._pipeline.fit import fit as run_fit
+from nmca_lightning._pipeline.solved import LANDMARKS, Kernel
 from nmca_lightning.datamodules import MNEViews, MultiviewDataModule
-from nmca_lightning.errors import InputError
+from nmca_lightning.errors import DataWarning, InputError
 from nmca_lightning.evidence import theory_conditions
+from nmca_lightning.evidence.origins import log_totals
 from nmca_lightning.plots.layout import channel_label
 from nmca_lightning.report.verdict import verdict
 
@@ -26,8 +30,6 @@ _TOP_CHANNELS, _EXPLAINED_ROWS = 3, 20_000
 # A channel is stable if its loading's whole interval lies beyond this or, in a sparse fit, if it
 # is selected this often.
 _STABLE_LOADING, _STABLE_FREQUENCY, _STABLE_CHANNELS = 0.2, 0.8, 5
-# The total of fewer channels is just one more mixture of them.
-_FEWEST_COUNTED = 10
 _LIBRARIES = ("torch", "lightning", "numpy", "scipy", "scikit-learn")
 
 
@@ -122,19 +124,17 @@ class Analysis:
 
     def _explained_by_totals(self) -> dict[str, np.ndarray]:
         """For each view of counts, the share of each component that its rows' totals explain."""
-        rows, found = bounded(self.rows), {}
+        rows, found = self.rows.quick(), {}
         for name, view in zip(self.data.names, flat_arrays(rows.take().views), strict=True):
-            known = view[~np.isnan(view)]
-            is_counts = known.min() >= 0 and (known.min() == 0 or (known == known.round()).all())
-            if is_counts and view.shape[1] >= _FEWEST_COUNTED and self.fit.n_components_:
-                totals = np.where(np.isnan(view).all(axis=1), np.nan, np.nansum(view, axis=1))
-                found[name] = variance_explained_by(np.log1p(totals), self.components[rows.index])
+            if self.fit.n_components_ and (totals := log_totals(view)) is not None:
+                found[name] = variance_explained_by(totals[:, 0], self.components[rows.index])
         return found
 
     def _explained(self) -> dict[str, np.ndarray]:
         """The share of each component that each label, group and covariate explains."""
         data, rows = self.data, self.rows.sample(_EXPLAINED_ROWS)
-        given = {"labels": data.labels, "groups": data.groups, **data.covariates}
+        groups = None if data.group_noun == "block of time" else data.groups
+        given = {"labels": data.labels, "groups": groups, **data.covariates}
         return {
             name: variance_explained_by(
                 values[rows.index], self.components[rows.index], name == "groups"
@@ -142,6 +142,21 @@ class Analysis:
             for name, values in given.items()
             if values is not None and self.fit.n_components_
         }
+
+    def _kernel(self) -> dict[str, np.ndarray] | None:
+        """The held-out figures of a small kernel CCA, if the model reads each channel apart."""
+        fit, rival = self.fit, Kernel(n_landmarks=LANDMARKS // 2, bandwidth=1)
+        if not 0 < fit.n_components_ < rival.n_landmarks or fit.weights_ is None or self.data.lags:
+            return None
+        try:
+            # The fit has already said what there is to say of the data.
+            with warnings.catch_warnings(action="ignore", category=DataWarning):
+                found = run_fit(rival, self.rows.quick(), fit.n_components_, fit.cv, tests=True)
+        except InputError:
+            return None
+        assert found.assessment is not None
+        evidence = found.assessment.evidence
+        return {"correlations": evidence.correlations, "intervals": evidence.intervals}
 
     def _monitors(self) -> dict[str, np.ndarray]:
         channels = {} if self.recordings is None else self.recordings.monitors
@@ -174,7 +189,7 @@ class Analysis:
                 "p_values": fit.p_values_,
                 "model": getattr(fit.model, "__name__", fit.model),
                 "views": dict(zip(self.data.names, widths, strict=True)),
-                "evidence": asdict(self.evidence),
+                "evidence": {"verdict": self.evidence.verdict, **asdict(self.evidence)},
                 "theory": [asdict(condition) for condition in conditions],
                 "isa": isa,
                 "strongest_channels": [self._strongest(k) for k in range(count)],
@@ -199,6 +214,7 @@ class Analysis:
                 "centres_groups": fit.model_.record.centres_groups,
                 "explained_by": self._explained(),
                 "curves": fit.curves_,
+                "kernel": self._kernel(),
                 "caveats": self.data.caveats,
                 "notes": self.notes,
                 "settings": self.settings,

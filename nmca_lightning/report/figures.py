@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 
 from nmca_lightning import plots
 from nmca_lightning._inspection.figures import model_figures
-from nmca_lightning._inspection.loadings import bounded
 from nmca_lightning._numerics.columns import column_correlations
 from nmca_lightning.report.analysis import Analysis
 
@@ -44,7 +43,7 @@ def report_figures(analysis: Analysis) -> dict[str, Figure]:
     figures = {"correlations": plots.plot_correlations(*scores, fit.n_components_)}
     if not fit.n_components_:
         return figures
-    figures |= model_figures(fit.model_.predictor, bounded(analysis.rows), fit.groups_, None, False)
+    figures |= model_figures(fit.model_.predictor, analysis.rows.quick(), fit.groups_, None, False)
     figures["agreement"] = _agreement(analysis)
     if fit.variance_explained_ is not None:
         figures["variance"] = plots.plot_variance(fit.variance_explained_, fit.variance_split_)

@@ -11,7 +11,7 @@ from nmca_lightning.evidence import LEVEL
 # Beyond these a component shares a quarter of its variance with an EOG or ECG channel, or
 # a fifth of it does not come back in a refit.
 _FOLLOWS, _STABLE = 0.5, 0.9
-_LISTED, _LARGE_SHARE, _MOSTLY = 6, 0.25, 0.5
+_LISTED, _LARGE_SHARE = 6, 0.25
 
 
 def correlation_text(value: float | None) -> str:
@@ -51,6 +51,8 @@ def _headline(summary: dict[str, Any]) -> str:
     passed = sum(p is not None and p < LEVEL for p in summary["p_values"])
     if count and all(p is None for p in summary["p_values"]):
         return f"Could not test what {views} share, as no rows could be held out."
+    if not passed and summary["evidence"]["verdict"] == "inconclusive":
+        return f"Inconclusive: the data are too few or too short to show what {views} share."
     if not passed:
         return f"Found nothing that {views} share beyond chance."
     partly = any(0 < len(own) < len(names) for own in summary["shared_by"] or [])
@@ -83,6 +85,8 @@ def _evidence(summary: dict[str, Any]) -> Iterator[str]:
     stability = enumerate(evidence["stability"] or [])
     if shaky := [k for k, value in stability if value is not None and value < _STABLE]:
         yield f"A refit on other rows does not closely reproduce {_named(shaky, noun)}."
+    if evidence["verdict"] != "found":
+        yield evidence["scheme"]
 
 
 def _sharing(summary: dict[str, Any]) -> Iterator[str]:
@@ -106,11 +110,6 @@ def _design(summary: dict[str, Any]) -> Iterator[str]:
         yield f"{name} enters at {len(lags)} lags, from {lags[0]} to {lags[-1]} rows."
     if summary["depth"]:
         yield f"Depth of sequencing was removed from {_joined(summary['depth'])}."
-    for name, shares in summary["explained_by_totals"].items():
-        if deep := [k for k, share in enumerate(shares) if share and share >= _MOSTLY]:
-            advice = " If that is depth of sequencing, remove it with the option depth."
-            advice *= name not in summary["depth"]
-            yield f"The rows' totals in {name} explain most of {_named(deep)}.{advice}"
     removed = [*summary["covariates"], *["each group's offset"] * summary["centres_groups"]]
     if removed:
         yield f"Removed from every view first: {_joined(removed)}."
@@ -139,6 +138,17 @@ def _curves(summary: dict[str, Any]) -> Iterator[str]:
         where = f" for {_joined(views)}" * (len(views) < len(curves))
         text += f" Not tried{where}: {kind}, as {reason}."
     yield text
+
+
+def _kernel(summary: dict[str, Any]) -> Iterator[str]:
+    if not (kernel := summary["kernel"]):
+        return
+    lows, own = [low for low, _ in kernel["intervals"]], summary["correlations"]
+    if None not in lows + own and sum(lows) > sum(own):
+        yield (
+            f"A model that mixes channels does clearly better, at {_series(kernel['correlations'])}"
+            '. Try the model "auto".'
+        )
 
 
 def _meaning(summary: dict[str, Any]) -> Iterator[str]:
@@ -173,5 +183,6 @@ def verdict(summary: dict[str, Any]) -> list[str]:
         *_evidence(summary),
         *_design(summary),
         *_curves(summary),
+        *_kernel(summary),
         *_meaning(summary),
     ]

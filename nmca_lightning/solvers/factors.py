@@ -4,7 +4,7 @@ Values are laid out (channels, rows).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -12,6 +12,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from nmca_lightning._numerics.budgets import FEW_ROWS, QUICK_VALUES, quick_rows
 from nmca_lightning._numerics.linalg import (
     invert,
     leading_axes,
@@ -23,10 +24,8 @@ from nmca_lightning._numerics.linalg import (
 )
 from nmca_lightning._numerics.moments import is_complete, may_have_gaps, present
 
+# A row with missing cells costs its channels times the square of this.
 MAX_RANK = 32
-# Channels times rows that a factor model is fitted to, and channels times rank² that a row with
-# missing cells may cost.
-_BUDGET = 2**22
 _EM_ROUNDS = 6
 # Of a channel's variance. It keeps repeated and constant channels solvable.
 _LEAST_NOISE = 1e-6
@@ -145,9 +144,17 @@ def share_gaps(views: Sequence[Tensor]) -> bool:
     return any((a.T @ b).abs().max() > 3.5 / len(a) ** 0.5 for a, b in pairs)
 
 
-def factor_rows(width: int) -> int:
-    """How many rows ``fit_factors`` should be given."""
-    return min(2000, max(200, _BUDGET // width))
+def _thinned(values: Tensor) -> Tensor:
+    """As many of the (rows, ...) values as a factor model needs."""
+    return values[:: -(-len(values) // min(FEW_ROWS, quick_rows(values[0].numel())))]
+
+
+def fit_cell_factors(view: Tensor, cells: Callable[[Tensor], Tensor]) -> Factors:
+    """Of the (cells, rows) that ``cells`` makes of a view. Images and windows are too large to be
+    worth a model, unless they do have missing cells."""
+    if view.ndim > 2 and is_complete([view]).all():
+        return Factors.independent(view[0].numel())
+    return fit_factors(cells(_thinned(view)))
 
 
 def fit_factors(values: Tensor, rank: int = MAX_RANK) -> Factors:
@@ -158,9 +165,9 @@ def fit_factors(values: Tensor, rank: int = MAX_RANK) -> Factors:
     values = values[:, present(values.T)] if may_have_gaps(values) else values
     if not values.numel():
         return Factors.independent(len(values))
-    values = values[:, :: -(-values.shape[1] // factor_rows(len(values)))]
+    values = _thinned(values.T).T
     (width, n_rows), seen = values.shape, ~values.isnan()
-    rank = max(1, min(rank, width, n_rows // 5, math.isqrt(_BUDGET // width)))
+    rank = max(1, min(rank, width, n_rows // 5, math.isqrt(QUICK_VALUES // width)))
     means = values.nanmean(dim=1, keepdim=True).nan_to_num()
     known, counts = (values - means).nan_to_num(), seen.sum(dim=1, keepdim=True).clamp_min(1)
     power = known.square().sum(dim=1, keepdim=True) / counts

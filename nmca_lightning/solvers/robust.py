@@ -1,13 +1,14 @@
 """Measures of agreement between views that a few rows can neither win nor spoil."""
 
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
-from nmca_lightning._numerics.linalg import cholesky_whitener, sort_rows
+from nmca_lightning._numerics.linalg import cholesky_whitener, mid_ranks, sort_rows
 
+# A fit may take its training residual this far below the last held-out one.
+FLOOR = 0.03
+# How far a row's squared distance from the cloud must pass its mean, in its own deviations.
 _SUSPECT_DEVIATIONS = 6
-_RUNS = 8
 
 
 def disagreement(components: Tensor) -> Tensor:
@@ -33,41 +34,18 @@ def robust_residuals(components: Tensor) -> Tensor:
     count: one spike can make two components uncorrelated that are the same on all other rows.
     """
     spread = (components - components.nanmedian(dim=1, keepdim=True).values).square().nanmean(dim=0)
-    totals = torch.stack([sort_rows(x.T)[0].T for x in (disagreement(components), spread)]).cumsum(
-        1
-    )
+    totals = torch.stack([sort_rows(x.T).T for x in (disagreement(components), spread)]).cumsum(1)
     ratios = (totals[0] / totals[1])[[int(0.9 * (len(spread) - 1)), int(0.75 * (len(spread) - 1))]]
     return (ratios.nan_to_num(1, 1).prod(dim=0).sqrt() / _novelty(components)).clamp(1e-14, 2)
 
 
 def component_losses(components: Tensor) -> Tensor:
-    """(rows, K) whose means are one minus the mean of Pearson's and Spearman's correlations."""
-    ranks = torch.from_numpy(rankdata(components.numpy(), axis=1, nan_policy="omit"))
-    both = torch.cat([components, ranks], dim=2)
+    """(2, rows, K) whose means are one minus Pearson's correlation, and one minus Spearman's."""
+    both = torch.cat([components, mid_ranks(components.mT).mT], dim=2)
     both = both - both.nanmean(dim=1, keepdim=True)
     deviations = both.square().nanmean(dim=1, keepdim=True).sqrt()
     losses = torch.where((deviations > 0).all(dim=0), disagreement(both / deviations), 1)
-    return losses.unflatten(1, (2, -1)).mean(dim=1)
-
-
-def row_losses(components: Tensor) -> Tensor:
-    """(rows,) the mean of the ``component_losses``."""
-    return component_losses(components).mean(dim=1)
-
-
-def beats(losses: Tensor, rival: Tensor, errors: float = 1) -> bool:
-    """Whether ``row_losses`` are below a rival's on the same rows, by so many standard ``errors``.
-
-    The standard error comes from runs of neighbouring rows, so it grows if the gain drifts.
-    """
-    gains = torch.stack(
-        [run.mean() for run in (rival - losses).tensor_split(min(_RUNS, len(rival)))]
-    )
-    error = gains.std() / len(gains) ** 0.5
-    chance = len(rival) ** -0.5
-    # Among unrelated views, the luckiest fit is no better than the first.
-    is_real = 1 - losses.mean() > 2.5 * chance
-    return bool(is_real and gains.mean() > max(errors * error, 0.3 * chance * rival.mean()))
+    return losses.unflatten(1, (2, -1)).transpose(0, 1)
 
 
 def independence(components: Tensor) -> float:

@@ -27,7 +27,7 @@ from nmca_lightning._numerics.splines import (
     log_slope_penalty,
 )
 from nmca_lightning.solvers.factors import Factors, Posterior
-from nmca_lightning.solvers.knots import Marginals
+from nmca_lightning.solvers.marginals import Marginals
 
 # Of the Student-t noise, which keeps a gross error in one cell from moving the factors.
 _DEGREES = 8
@@ -73,9 +73,9 @@ class Sensors:
             scores = scores + step / (loadings @ step).abs().amax(dim=0).clamp_min(1)
         return scores
 
-    def covariances(self, values: Tensor, scores: Tensor) -> Tensor:
-        """(rows, rank, rank) of the factors, about the (rank, rows) ``scores`` of their mode."""
-        precision, residuals, _ = self.linearized(values, self.factors.loadings @ scores)
+    def covariances(self, values: Tensor, mixtures: Tensor) -> Tensor:
+        """(rows, rank, rank) of the factors, about the ``mixtures`` at their mode."""
+        precision, residuals, _ = self.linearized(values, mixtures)
         return Posterior(self.factors.loadings, precision, residuals).covariances
 
     def infer(self, values: Tensor, guesses: Tensor) -> Tensor:

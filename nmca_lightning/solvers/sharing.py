@@ -1,10 +1,7 @@
 """Components of three or more views, each of which belongs to as few views as it can."""
 
-import math
 from collections.abc import Sequence
-from itertools import combinations
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,23 +14,20 @@ _EQUAL_STRENGTH = 0.5
 _SWEEPS = 6
 
 
-def _diagonalise_jointly(matrices: np.ndarray) -> np.ndarray:
+def _diagonalise_jointly(matrices: Tensor) -> Tensor:
     """The rotation that makes (n, K, K) symmetric matrices most nearly diagonal (Cardoso and
-    Souloumiac, 1996)."""
-    turn = np.eye(matrices.shape[1])
-    for _ in range(_SWEEPS):
-        largest = 0.0
-        for a, b in combinations(range(len(turn)), 2):
-            gap, cross = matrices[:, a, a] - matrices[:, b, b], 2 * matrices[:, a, b]
-            angle = math.atan2(2 * gap @ cross, gap @ gap - cross @ cross) / 4
-            if abs(angle) > 1e-3:
-                cos, sin, pair = math.cos(angle), math.sin(angle), [a, b]
-                givens = np.array([[cos, -sin], [sin, cos]])
-                matrices[:, :, pair] = matrices[:, :, pair] @ givens
-                matrices[:, pair] = givens.T @ matrices[:, pair]
-                turn[:, pair] = turn[:, pair] @ givens
-            largest = max(largest, abs(angle))
-        if largest < 0.01:
+    Souloumiac, 1996). Each round turns disjoint pairs of axes, and K rounds meet every pair."""
+    identity = turn = torch.eye(size := matrices.shape[1]).to(matrices)
+    axes, angles = torch.arange(size, device=matrices.device), []
+    for total in range(_SWEEPS * size):
+        mates, diagonals = (total - axes) % size, matrices.diagonal(dim1=1, dim2=2)
+        gaps, crosses = diagonals - diagonals[:, mates], 2 * matrices[:, axes, mates]
+        angle = torch.atan2(2 * (gaps * crosses).sum(0), (gaps**2 - crosses**2).sum(0)) / 4
+        angle = torch.where(axes < mates, angle, -angle[mates]) * (axes != mates)
+        givens = identity * angle.cos() + identity[mates] * angle.sin()
+        matrices, turn = givens.T @ matrices @ givens, turn @ givens
+        angles.append(float(angle.abs().max()))
+        if total >= size and max(angles[-size:]) < 0.01:
             break
     return turn
 
@@ -67,14 +61,10 @@ def separate(
     values, vectors = (x[..., -count:] for x in torch.linalg.eigh(coupling))
     strengths = values.clamp_min(1e-6).log().diag() / _EQUAL_STRENGTH
     layouts = torch.stack([strengths, *(vectors[s].T @ vectors[s] for s in where)])
-    vectors = vectors @ torch.from_numpy(_diagonalise_jointly(layouts.numpy()))
+    vectors = vectors @ _diagonalise_jointly(layouts)
     vectors = vectors[:, (coupling @ vectors * vectors).sum(dim=0).argsort(descending=True)]
     mixes = torch.stack([w @ vectors[span] for w, span in zip(whiteners, where, strict=True)])
     present = (~components[..., :1].isnan()).double().mean(dim=1)
     deviations = ((own @ mixes * mixes).sum(dim=1) / present).sqrt().clamp_min(1e-150)
-    mixes = mixes / deviations[:, None]
-    mixed = [
-        [part @ mix for part, mix in zip(parts, mixes, strict=True)]
-        for parts in vars(directions).values()
-    ]
-    return Directions(*mixed), torch.stack([vectors[span].norm(dim=0) for span in where])
+    strengths = torch.stack([vectors[span].norm(dim=0) for span in where])
+    return directions.mixed(mixes / deviations[:, None]), strengths

@@ -9,16 +9,21 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from nmca_lightning._numerics.linalg import leading_axes, principal_axes
+from nmca_lightning._numerics.linalg import leading_axes, leading_eigenvectors, principal_axes
 from nmca_lightning._numerics.moments import without_gaps
 
 RANK = 128
 # Rows or channels up to which a view is solved for in full.
 _FULL_RANK = 5 * RANK
-# The last strong direction's variance over the edge of noise. As estimated here, that is 0.6 to 0.8
-# for noise, and over 1 for a mixture of many sources. A slight rest may be less like noise: what a
-# distortion adds to a few sources reaches 1.3.
+# A view is cut if its last strong direction lies this near the Marchenko-Pastur edge of the rest:
+# noise reaches 0.8 of it, and a mixture of many sources passes 1. If the rest is a slight share of
+# the variance it may be what a distortion adds, which reaches 1.3.
 _FLAT, _NEARLY_FLAT, _SLIGHT_REST = 0.85, 1.5, 0.1
+
+
+def in_bases(views: Sequence[Tensor], bases: Sequence[Tensor | None]) -> list[Tensor]:
+    pairs = zip(views, bases, strict=True)
+    return [v if basis is None else (v.to(basis) @ basis).double() for v, basis in pairs]
 
 
 def row_space(view: Tensor) -> Tensor | None:
@@ -59,6 +64,8 @@ def with_partners(
     Each spans a view's covariances with its own leading scores and with the other views'. Single
     precision is enough, as it rounds far below the noise that is left out.
     """
+    if all(strong is None for strong in axes):
+        return list(axes)
     leading = list(axes)
     for index, view in enumerate(sample):
         if leading[index] is None and view.shape[1] > RANK:
@@ -81,3 +88,9 @@ def with_partners(
             others = leading_axes(others.T, own.shape[1])[1]
         bases[index] = torch.linalg.qr(torch.cat([own, others], dim=1).double()).Q.float()
     return bases
+
+
+def principal_directions(view: Tensor, count: int) -> Tensor:
+    """(width, count) a view's directions of most variance, or as many as it has."""
+    centred = without_gaps(view - view.nanmean(dim=0))
+    return leading_eigenvectors(centred.T, count, squared=True)

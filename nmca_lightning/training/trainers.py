@@ -88,7 +88,7 @@ def fit_quietly(model: MultiviewModel, data: MultiviewDataModule, **options: Any
         # A Trainer would add half a second, and do nothing.
         with Progress(f"Solving {type(model).__name__}") as bar:
             model.begin(data.rows("train"), bar)
-        vars(model.record).update(data.identity())
+        data.describe(model.record)
         model.eval()
         return
     if not (

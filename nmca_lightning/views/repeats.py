@@ -45,14 +45,9 @@ def _is_copy(ours: np.ndarray, theirs: np.ndarray, n_pairs: int) -> bool:
     """Whether two (rows,) columns are one variable, with too much variety to agree by chance."""
     both = np.column_stack([ours, theirs])
     both = both[~np.isnan(both).any(1)]
-    equal = both[:, 0] == both[:, 1]
     _, firsts, counts = np.unique(both[:, 0], return_index=True, return_counts=True)
     if -(counts * np.log(counts / len(both))).sum() < _SURPRISE + math.log(n_pairs):
         return False
-    # A few cells may have been corrected in one file, but agreeing on zeros shows nothing.
-    is_telling = (both != both[firsts[counts.argmax()], 0]).any(1)
-    if equal[is_telling].mean() > 0.9:
-        return True
     # One huge artefact makes any two channels correlate, but does not put the rest in order.
     correlation = _unit_columns(both).prod(1).sum()
     steps = np.diff(both[firsts, 1]) * correlation
@@ -68,7 +63,7 @@ def _copies(one: View, other: View, rows: np.ndarray) -> list[tuple[int, int]]:
         left, right = np.array(named, int).reshape(-1, 2).T
         agree = (ours[:, left] == theirs[:, right]).sum(0)
         differ = (np.abs(ours[:, left] - theirs[:, right]) > 0).sum(0)
-        pairs |= {named[n]: len(named) for n in np.flatnonzero(agree > 9 * differ)}
+        pairs |= {named[n]: len(named) for n in np.flatnonzero((agree > 0) & (differ == 0))}
     return [
         (a, b) for (a, b), n_pairs in pairs.items() if _is_copy(ours[:, a], theirs[:, b], n_pairs)
     ]

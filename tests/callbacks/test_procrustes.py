@@ -67,7 +67,9 @@ class TargetWatch(Callback):
         self.steps.append(trainer.global_step)
         views = trainer.datamodule.rows("train").take(None if rows is None else rows.numpy()).views
         with torch.no_grad():
-            parts = zip(model.towers, model.predictor.preparation(views), strict=True)
+            parts = [
+                (tower, model.predictor.inputs(n, views)) for n, tower in enumerate(model.towers)
+            ]
             summed = sum(tower(view.float()) for tower, view in parts)
         expected = len(summed) ** 0.5 * polar((summed - summed.mean(dim=0)).numpy())[0]
         assert_close(model.target.values, torch.from_numpy(expected), atol=1e-4, rtol=0)

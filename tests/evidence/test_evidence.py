@@ -9,14 +9,13 @@ from scipy.signal import lfilter
 from scipy.stats import pearsonr
 
 from nmca_lightning import SharedComponents, read_views
-from nmca_lightning._data.order import find_order
 from nmca_lightning._data.rows import paired_rows
+from nmca_lightning._design.design import Design
 from nmca_lightning.datamodules import Digits, Synthetic
 from nmca_lightning.errors import InputError
 from nmca_lightning.evidence import theory_conditions
-from nmca_lightning.evidence.diagnostics import mark_components
-from nmca_lightning.evidence.plan import Design, plan_folds
-from nmca_lightning.evidence.significance import run_tests
+from nmca_lightning.evidence.marks import mark_components
+from nmca_lightning.evidence.significance import HeldOut, run_tests
 from nmca_lightning.views import pair_views
 
 
@@ -36,37 +35,40 @@ def noisy_views(rng, sources, noise=0.5, width=5):
     ]
 
 
-def plan_for(n_rows, serial=False, groups=None, cross_validate=False):
-    rows = rows_of([np.ones((n_rows, 1)), np.zeros((n_rows, 1))])
-    return plan_folds(Design(rows, serial, groups, groups), cross_validate)
+def figures(components, serial=False, groups=None, n_folds=1):
+    n_views, n_rows, count = components.shape
+    units = np.arange(n_rows) if groups is None else groups[:n_rows]
+    strengths, sizes = np.ones((n_folds, n_views, count)), [n_rows // n_folds] * n_folds
+    return run_tests(HeldOut(components, strengths, sizes, units, 0 * units, serial))
 
 
 def looks_serial(rows):
-    return find_order(rows).serial
+    return rows.with_design().design.serial
 
 
-def assessed(views, n_components=1, model="cca", groups=None):
+def assessed(views, n_components=1, model="spline", groups=None):
     return SharedComponents(n_components, model, predictor=False).fit(views, groups=groups)
 
 
 @given(st.integers(20, 900), st.integers(1, 9), st.booleans(), st.booleans())
 def test_no_row_or_group_is_on_both_sides(n_rows, group_size, serial, cross_validate):
     groups = np.arange(n_rows) // group_size
-    plan = plan_for(n_rows, serial, groups, cross_validate)
-    held_out = np.concatenate([held.index for _, held in plan.folds])
-    assert len(set(held_out)) == len(held_out) == len(plan.strata)
-    assert len(plan.folds) == 1 or len(held_out) == n_rows
-    for train, held in plan.folds:
-        assert not set(groups[train.index]) & set(groups[held.index])
+    design = Design(groups, "time" if serial else "independent")
+    folds = list(design.split(np.arange(n_rows), cross_validate))
+    held_out = np.concatenate([held for _, held in folds])
+    assert len(set(held_out)) == len(held_out)
+    assert len(folds) == 1 or len(held_out) == n_rows
+    for train, held in folds:
+        assert not set(groups[train]) & set(groups[held])
         if serial:
-            assert np.ptp(held.index) + 1 == held.count
-            assert np.abs(train.index[:, None] - held.index).min() > n_rows // 25
+            assert np.ptp(held) + 1 == len(held)
+            assert np.abs(train[:, None] - held).min() > n_rows // 25
 
 
 def test_gaussian_rows_get_the_textbook_figures():
     rng = np.random.default_rng(0)
     components = rng.normal(size=(2, 3000, 1)) + 0.2 * rng.normal(size=(3000, 1))
-    found, textbook = run_tests(components, plan_for(10_000)), pearsonr(*components[..., 0])
+    found, textbook = figures(components), pearsonr(*components[..., 0])
     assert found.correlations[0] == pytest.approx(textbook.statistic)
     assert found.p_values[0] == pytest.approx(textbook.pvalue / 2, rel=0.25)
     assert_allclose(found.intervals[0], textbook.confidence_interval(), atol=0.002)
@@ -75,11 +77,11 @@ def test_gaussian_rows_get_the_textbook_figures():
 
 @given(st.integers(0, 999), st.integers(2, 4), st.booleans())
 def test_figures_ignore_units_and_the_order_of_views(seed, n_views, serial):
-    rng, plan = np.random.default_rng(seed), plan_for(200, serial)
+    rng = np.random.default_rng(seed)
     components = rng.normal(size=(n_views, 60, 3)) + rng.normal(size=(60, 3)) * rng.random(3)
     components[0, :5] = np.nan
     changed = components[::-1] * rng.uniform(0.1, 9, (n_views, 1, 3)) + 5
-    first, second = run_tests(components, plan), run_tests(changed, plan)
+    first, second = figures(components, serial), figures(changed, serial)
     for name, values in vars(first).items():
         assert_allclose(getattr(second, name), values, rtol=1e-6)
     assert (np.diff(first.p_values) >= 0).all()
@@ -100,38 +102,38 @@ UNRELATED = {
 @pytest.mark.parametrize("kind", UNRELATED)
 def test_uncorrelated_components_rarely_pass(kind):
     rng = np.random.default_rng(0)
-    plan = plan_for(1000, kind == "series", GROUPS if kind == "groups" else None)
-    draws = (UNRELATED[kind](rng, len(plan.strata))[..., None] for _ in range(300))
-    assert np.mean([run_tests(draw, plan).p_values[0] < 0.05 for draw in draws]) <= 0.08
+    design = kind == "series", GROUPS if kind == "groups" else None
+    draws = (UNRELATED[kind](rng, 300)[..., None] for _ in range(300))
+    assert np.mean([figures(draw, *design).p_values[0] < 0.05 for draw in draws]) <= 0.08
 
 
 def test_pooling_folds_does_not_inflate_false_alarms():
-    rng, plan, alarms = np.random.default_rng(0), plan_for(100, cross_validate=True), 0
+    rng, alarms = np.random.default_rng(0), 0
     for x, y in rng.normal(size=(400, 2, 100, 6)):
         parts = []
-        for train, held in plan.folds:
-            left, _, right = np.linalg.svd(x[train.index].T @ y[train.index])
-            parts.append([x[held.index] @ left[:, :1], y[held.index] @ right[:1].T])
-        alarms += run_tests(np.hstack(parts), plan).p_values[0] < 0.05
+        for train, held in Design(np.arange(100)).split(np.arange(100), every_row=True):
+            left, _, right = np.linalg.svd(x[train].T @ y[train])
+            parts.append([x[held] @ left[:, :1], y[held] @ right[:1].T])
+        alarms += figures(np.hstack(parts), n_folds=5).p_values[0] < 0.05
     assert alarms / 400 <= 0.06
 
 
 def test_a_component_that_repeats_an_earlier_one_does_not_pass():
     rng = np.random.default_rng(0)
     first = rng.normal(size=300) + rng.normal(0, 0.05, (2, 300))
-    found = run_tests(np.dstack([first, first + rng.normal(size=(2, 300))]), plan_for(1000))
+    found = figures(np.dstack([first, first + rng.normal(size=(2, 300))]))
     assert found.correlations[1] < found.null[1]
     assert found.p_values[0] < 1e-9 < 0.05 < found.p_values[1]
 
 
 def test_one_outlier_can_neither_hide_a_component_nor_make_one():
-    rng, plan = np.random.default_rng(0), plan_for(1000)
+    rng = np.random.default_rng(0)
     exact = rng.normal(size=(300, 1)) + rng.normal(0, 1e-4, (2, 300, 1))
     unrelated = rng.normal(size=(2, 300, 1))
     exact[0, 0] = unrelated[:, 0] = 30
-    assert run_tests(exact, plan).p_values[0] < 1e-4
-    assert run_tests(unrelated, plan).correlations[0] > 0.7
-    assert run_tests(unrelated, plan).p_values[0] > 0.05
+    assert figures(exact).p_values[0] < 1e-4
+    assert figures(unrelated).correlations[0] > 0.7
+    assert figures(unrelated).p_values[0] > 0.05
 
 
 def test_time_order_is_told_from_classes_and_groups():
@@ -229,10 +231,10 @@ def test_rows_that_lack_a_view_still_count():
 def test_rows_too_few_to_hold_out_still_give_a_model(told):
     rng = np.random.default_rng(0)
     views = noisy_views(rng, rng.normal(size=(10, 1)))
-    assert np.isnan(assessed(views, model="pca").p_values_).all()
+    assert np.isnan(SharedComponents(4, cv=2).fit(views).p_values_).all()
     assert "no held-out figures" in told.text
     with pytest.raises(InputError, match="Too few rows"):
-        assessed(views, "auto")
+        assessed([view[:9] for view in views], "auto")
 
 
 @given(st.floats(0, 2 * np.pi))

@@ -312,7 +312,7 @@ def test_a_slow_fit_shows_progress_unless_told_not_to(screen, monkeypatch, shown
     assert bool(stderr.getvalue()) == shown
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::nmca_lightning.errors.DataWarning")
 @settings(max_examples=25)
 @given(st.integers(0, 10_000), st.integers(15, 300), st.integers(1, 5), st.booleans())
 def test_odd_columns_give_a_finite_and_invertible_fit(seed, n_rows, width, counted):

@@ -88,7 +88,7 @@ def test_onnx_from_counts_and_data_frames():
 def test_onnx_with_covariates_and_the_offsets_of_groups():
     views, rng = [view.astype(float) for view in counts()], np.random.default_rng(1)
     people = pd.DataFrame({"site": rng.choice([*"abc"], 150), "age": rng.uniform(20, 70, 150)})
-    groups = np.arange(150) // 15
+    groups = np.arange(150) // 30
     offsets = [30 * rng.normal(size=(10, view.shape[1]))[groups] for view in views]
     views = [
         x + people[["age"]].to_numpy() / 5 + own for x, own in zip(views, offsets, strict=True)

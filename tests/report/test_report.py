@@ -168,7 +168,7 @@ def test_the_report_tells_shares_stable_taxa_and_depth():
     ]
     plain = Analysis(SharedComponents(2).fit(views), views).summary["verdict"]
     assert "of view0" in plain[1] and not any("paper" in sentence for sentence in plain)
-    assert any("totals in view0 explain most of component 1" in sentence for sentence in plain)
+    assert any("component 1: follows the rows' totals in view0" in sentence for sentence in plain)
     analysis = Analysis(SharedComponents(1, depth=True, n_selected=2).fit(views), views)
     assert not any("totals" in sentence for sentence in analysis.summary["verdict"])
     stable = analysis.summary["stable_channels"][0]["view1"]

@@ -16,12 +16,11 @@ from scipy.stats import norm, rankdata
 
 from nmca_lightning import SharedComponents
 from nmca_lightning._data import streams
-from nmca_lightning._data.memory import remembered, remembering
 from nmca_lightning._numerics.linalg import component_correlations
 from nmca_lightning._numerics.splines import Basis, Curves, EvenBasis
 from nmca_lightning.errors import InputError
 from nmca_lightning.solvers import subspace
-from nmca_lightning.solvers.knots import Marginals
+from nmca_lightning.solvers.marginals import Marginals
 
 seeds = st.integers(0, 2**31)
 quickly = settings(max_examples=15, deadline=None, derandomize=True)
@@ -101,17 +100,6 @@ def test_a_sparse_views_channels_are_matched_by_name(monkeypatch):
 def test_a_vast_sparse_view_is_refused(shape):
     with pytest.raises(InputError, match="view0 is too large"):
         fit([sparse.coo_array(shape), np.ones((5, 2))])
-
-
-def test_rows_are_remembered_only_while_asked_and_by_function():
-    view, name = torch.randn(6, 3).double(), torch.ones(1)
-    double = mock.Mock(side_effect=lambda rows: 2 * rows)
-    with remembering():
-        remembered(double, name, view[:4])
-        assert torch.equal(remembered(double, name.clone(), view.flip(0)), 2 * view.flip(0))
-        assert torch.equal(remembered(torch.neg, -name, view), -view)
-    remembered(double, name, view)
-    assert [len(call.args[0]) for call in double.call_args_list] == [4, 2, 6]
 
 
 @quickly

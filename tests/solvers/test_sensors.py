@@ -44,23 +44,20 @@ def array():
     return fit(train), train, fresh, shared, limit
 
 
-def test_an_array_comes_close_to_the_true_model(array):
-    model, _, fresh, shared, limit = array
-    assert kinds(model) == ["sensor", "sensor"]
-    assert dist(model.shared(fresh), shared) < 1.35 * limit
-
-
-@pytest.mark.parametrize("widths", [(5, 5), (6, 6, 6)])
-def test_few_sensors_share_one_model(widths):
-    views, shared, limit = sensors(widths, 3, seed=1)
-    train, fresh = halves(views, N_TRAIN)
-    model = fit(train)
-    assert set(kinds(model)) == {"sensor"}
-    assert dist(model.shared(fresh), shared) < 1.35 * limit
+@pytest.mark.parametrize("widths", [(30, 30), (5, 5), (6, 6, 6)])
+def test_sensors_come_close_to_the_true_model(widths):
+    # The limit is measured on 150 rows, so one seed's ratio varies by a fifth.
+    ratios = []
+    for seed in range(3):
+        views, shared, limit = sensors(widths, 3, seed)
+        train, fresh = halves(views, N_TRAIN)
+        ratios.append(dist(fit(train).shared(fresh), shared) / limit)
+    assert np.median(ratios) < 1.35
 
 
 def test_gross_errors_and_missing_cells_count_for_little(array):
     model, _, fresh, shared, limit = array
+    assert kinds(model) == ["sensor", "sensor"]
     damaged, rows = [view.copy() for view in fresh], np.arange(len(shared))
     for view in damaged:
         view[rows, rows % 30] += 20 * view.std(axis=0)[rows % 30]

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from recovery import fit, halves, kinds, mixtures
 from scipy.stats import norm, rankdata
 
-from nmca_lightning.solvers.knots import Marginals
-from nmca_lightning.solvers.linearizer import compress
-from nmca_lightning.solvers.starts import log_rates
+from nmca_lightning.solvers.curves.kinds import log_rates
+from nmca_lightning.solvers.curves.linearizer import compress
+from nmca_lightning.solvers.marginals import Marginals
 
 
 def counts(seed, n_rows, width):
@@ -32,34 +32,35 @@ def test_long_tails_of_either_sign_are_undone():
     views, _ = mixtures(rng, 90, (6, 6), 1)
     first, second = (view + 0.2 * rng.normal(size=view.shape) for view in views)
     model = fit([np.sinh(3 * first), second])
-    assert kinds(model) in (["log", "linear"], ["ranks", "linear"], ["ranks", "ranks"])
+    assert kinds(model)[0] == "blend"
     for found, truth in zip(
         model.linearize([np.sinh(3 * first), second]), (first, second), strict=True
     ):
         assert np.corrcoef(found.ravel(), truth.ravel())[0, 1] > 0.9
 
 
-def test_wide_bounded_views_get_ranks():
+def test_wide_bounded_views_get_the_blend():
     views, _ = mixtures(np.random.default_rng(5), 110, (60, 60), 40)
-    assert kinds(fit([np.tanh(3 * view) for view in views])) == ["ranks", "ranks"]
+    assert kinds(fit([np.tanh(3 * view) for view in views])) == ["blend", "blend"]
 
 
-def test_unrelated_views_stay_linear():
-    assert kinds(fit([counts(seed, 300, 8)[0] for seed in (2, 3)])) == ["linear", "linear"]
+def test_unrelated_views_keep_the_start_that_their_values_suggest():
+    noise = np.random.default_rng(0).normal(size=(300, 8))
+    assert kinds(fit([counts(2, 300, 8)[0], noise])) == ["blend", "linear"]
 
 
 def test_what_was_not_tried_has_its_reason():
-    views, _ = mixtures(np.random.default_rng(0), 60, (5, 5), 3)
+    views, _ = mixtures(np.random.default_rng(0), 40, (5, 5), 3)
     for own in fit(views).model_.record.curves:
-        assert set(own["not_tried"]) == {"log", "sensor", "smooth", "fine"}
-        assert "125 rows" in own["not_tried"]["fine"]
+        assert set(own["not_tried"]) == {"sensor", "smooth", "fine"}
+        assert "50 rows" in own["not_tried"]["fine"]
         assert not own["paired"]
 
 
 def test_deep_models_start_from_the_same_curves():
     views, options = counts(4, 90, 20), {"trainer_options": {"max_steps": 1}}
     model = fit(views, model="dcca", model_options={"hidden": [4]}, **options)
-    assert set(kinds(model)) <= {"log", "ranks"}
+    assert set(kinds(model)) == {"blend"}
     assert np.corrcoef(model.linearize(views)[0][:, 0], np.log1p(views[0][:, 0]))[0, 1] > 0.95
 
 

@@ -95,7 +95,7 @@ class Disagreement:
     Args:
         values: (channels, rows), NaN where a row lacks a view.
         weights: (rows,).
-        ridges: One a view, added to its curves' unit variances.
+        ridges: (channels,) added to the curves' unit variances.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class Disagreement:
         values: Tensor,
         widths: Sequence[int],
         weights: Tensor,
-        ridges: Sequence[float],
+        ridges: Tensor,
     ) -> None:
         n_channels, n_steps = basis.gaps.shape
         outside = (values < basis.knots[:, :1]) | (values > basis.knots[:, -1:])
@@ -121,8 +121,7 @@ class Disagreement:
             self.form[span, span] *= 1 - len(widths)
         # The small constant keeps a channel solvable that does not vary on these rows.
         self.own = _blocks(self.form, n_channels) + 1e-13 * torch.eye(n_steps).double()
-        each = self.own.new_tensor(ridges).repeat_interleave(torch.tensor(widths))
-        _blocks(self.form, n_channels).copy_(self.own * (1 + each[:, None, None]))
+        _blocks(self.form, n_channels).copy_(self.own * (1 + ridges[:, None, None]))
         # Each step's share of the rows: half that of the B-spline on either side.
         splines = -pad(pad(self.means, (1, 0), value=1), (0, 1)).diff()
         splines[:, 1:-1] /= 2

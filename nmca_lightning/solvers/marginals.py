@@ -2,10 +2,10 @@
 
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from nmca_lightning._numerics.linalg import mid_ranks, sort_rows
 from nmca_lightning._numerics.splines import Basis, Curves, evenly, interpolate
 
 # Knots are as dense for a unit change of log-slope as for this many deviations of height.
@@ -36,24 +36,29 @@ class Marginals:
         self.range = torch.where(varies, torch.cat([low, high], dim=1), spare)
 
     @cached_property
+    def _ranked(self) -> tuple[Tensor, Tensor]:
+        rising = sort_rows(self.values.contiguous())
+        if not self.varies.all():
+            spare = evenly(self.range[:, :1], self.range[:, 1:], max(2, rising.shape[1]))
+            rising = torch.where(self.varies[:, None], rising, spare)
+        return rising, mid_ranks(rising, rising)
+
+    @cached_property
     def quantiles(self) -> tuple[Tensor, Tensor]:
-        """(channels, rows) the rising values, and the normal scores of their mid-ranks."""
-        rising = torch.from_numpy(self.values.nan_to_num(torch.inf).numpy().copy())
-        rising.numpy().sort()
-        spare = evenly(self.range[:, :1], self.range[:, 1:], rising.shape[1])
-        rising = torch.where(self.varies[:, None], rising, spare)
-        counts = (rising <= self.range[:, 1:]).sum(dim=1, keepdim=True)
-        known, n_rows = rising.minimum(self.range[:, 1:]), rising.shape[1]
-        # Twice a mid-rank is the sum of where a run of equal values begins and where it ends.
-        places, changes = np.arange(1, n_rows), (known[:, 1:] != known[:, :-1]).numpy()
-        ranks = np.zeros(known.shape, int)
-        ranks[:, 1:] = np.maximum.accumulate(changes * places, axis=1)
-        ends = np.where(changes, places, counts.numpy())
-        ranks += np.c_[np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1], counts.numpy()]
-        if (counts < n_rows).any():
-            return known, torch.special.ndtri(torch.from_numpy(ranks).double() / (2 * counts))
-        scores = torch.special.ndtri(torch.arange(2 * n_rows).double() / (2 * n_rows))
-        return known, torch.from_numpy(scores.numpy()[ranks])
+        """(channels, rows) the rising values, and the normal scores of their mid-ranks. The
+        greatest takes the places of the missing."""
+        rising, ranks = (
+            x.fmin(x.nan_to_num(-torch.inf).amax(dim=1, keepdim=True)) for x in self._ranked
+        )
+        return rising, torch.special.ndtri(ranks)
+
+    @cached_property
+    def information(self) -> Tensor:
+        """(channels, 1) the deviation of the ranks, over what it would be without ties. It is 0.17
+        for a channel that is 0 in all but one row of a hundred."""
+        ranks = self._ranked[1]
+        untied = (1 - (~ranks.isnan()).sum(dim=1).double() ** -2) / 12
+        return (self.varies * (ranks - 0.5).square().nanmean(dim=1) / untied).sqrt()[:, None]
 
     def clipped(self) -> Tensor:
         """(channels, rows) True for values that are tied at an end of their channel's range."""
@@ -62,6 +67,12 @@ class Marginals:
 
     def standardise(self, values: Tensor) -> Tensor:
         return (values - self.means) / self.deviations
+
+    def standardised(self, curves: Curves) -> Curves:
+        """The same curves, scaled to give these values zero mean and unit variance, or 0."""
+        heights = Marginals(curves(self.values))
+        scaled = Curves(curves.basis, heights.standardise(curves.coefficients))
+        return scaled.only(self.varies & heights.varies)
 
     def straight(self) -> Curves:
         """Straight lines that standardise each channel."""

@@ -1,12 +1,12 @@
-"""Cautions about components that are shared, but may not be what they seem."""
+"""Cautions from the components alone: one that rests on a few rows, or follows from others."""
 
 import numpy as np
 from sklearn.cluster import DBSCAN, KMeans
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import PolynomialFeatures
 
-from nmca_lightning._data.splits import means_by
-from nmca_lightning.evidence.candidates import consensus
+from nmca_lightning._numerics.groups import within_groups
+from nmca_lightning.evidence.matching import consensus
 
 _FEW_SHARE, _FEWEST, _CARRIED = 0.01, 2, 0.5
 _ROWS_PER_TERM, _MOST_TERMS, _MOST_INPUTS = 5, 100, 8
@@ -17,13 +17,13 @@ _THINNESS = 0.05
 _NEIGHBOURS = 10
 
 
-def _agreement(own: np.ndarray) -> np.ndarray:
+def _agreement(views: np.ndarray) -> np.ndarray:
     """(rows,) products of centred (views, rows) values, summed over pairs of views."""
-    return (own.sum(axis=0) ** 2 - (own**2).sum(axis=0)) / 2
+    return (views.sum(axis=0) ** 2 - (views**2).sum(axis=0)) / 2
 
 
-def _rests_on_few_rows(own: np.ndarray) -> bool:
-    products = np.sort(_agreement(own))
+def _rests_on_few_rows(views: np.ndarray) -> bool:
+    products = np.sort(_agreement(views))
     few = max(_FEWEST, int(_FEW_SHARE * len(products)))
     return len(products) >= 15 * few and products[-few:].sum() > _CARRIED * np.abs(products).sum()
 
@@ -37,15 +37,15 @@ def _polynomial(values: np.ndarray) -> PolynomialFeatures | None:
     return None
 
 
-def _explained(own: np.ndarray, earlier: np.ndarray) -> float:
+def _explained(views: np.ndarray, earlier: np.ndarray) -> float:
     """How much of the (views, rows) values' agreement a polynomial of ``earlier`` explains."""
-    terms, products = _polynomial(earlier), _agreement(own)
+    terms, products = _polynomial(earlier), _agreement(views)
     # A share of an agreement that is near zero would be noise.
     if terms is None or products.sum() <= 5 * np.linalg.norm(products):
         return 0.0
     design = terms.transform(earlier)
-    weights, _, rank, _ = np.linalg.lstsq(design, own.T)
-    left = _agreement(own - (design @ weights).T).sum() * len(design) / (len(design) - rank)
+    weights, _, rank, _ = np.linalg.lstsq(design, views.T)
+    left = _agreement(views - (design @ weights).T).sum() * len(design) / (len(design) - rank)
     return 1 - left / products.sum()
 
 
@@ -73,45 +73,45 @@ def _largest_cluster(points: np.ndarray) -> np.ndarray:
     return labels == np.bincount(labels[labels >= 0]).argmax()
 
 
-def _left_by_centres(own: np.ndarray, earlier: np.ndarray) -> float:
+def _left_by_centres(views: np.ndarray, earlier: np.ndarray) -> float:
     """How much of the agreement is left about two k-means centres for each component."""
-    points = np.column_stack([earlier, own.mean(axis=0)])
+    points = np.column_stack([earlier, views.mean(axis=0)])
     labels = KMeans(2 * points.shape[1], n_init=3, random_state=0).fit_predict(points)
-    return _agreement(own - means_by(own.T, labels).T).sum() / _agreement(own).sum()
+    return _agreement(within_groups(views.T, labels).T).sum() / _agreement(views).sum()
 
 
-def _is_close(own: np.ndarray, earlier: np.ndarray) -> bool:
-    last = own.mean(axis=0)
+def _is_close(views: np.ndarray, earlier: np.ndarray) -> bool:
+    last = views.mean(axis=0)
     shuffled = np.random.default_rng(0).permutation(last)
-    is_explained = (explained := _explained(own, earlier)) > _EXPLAINED
+    is_explained = (explained := _explained(views, earlier)) > _EXPLAINED
     if is_explained and earlier.shape[1] > 2:
         # So many terms can trace clusters that overlap, but a few centres then do about as well.
-        is_explained = 1 - explained < _left_by_centres(own, earlier) / 2
+        is_explained = 1 - explained < _left_by_centres(views, earlier) / 2
     return is_explained or (_thickness(last, earlier) < _THINNESS * _thickness(shuffled, earlier))
 
 
-def _follows(own: np.ndarray, earlier: np.ndarray) -> bool:
-    if not _is_close(own, earlier):
+def _follows(views: np.ndarray, earlier: np.ndarray) -> bool:
+    if not _is_close(views, earlier):
         return False
     # A polynomial can pass through any few clusters, so it must also hold within one.
-    inside = _largest_cluster(np.column_stack([earlier, own.mean(axis=0)]))
-    own, earlier = own[:, inside], earlier[inside]
-    return _is_close(own - own.mean(axis=1, keepdims=True), earlier - earlier.mean(axis=0))
+    inside = _largest_cluster(np.column_stack([earlier, views.mean(axis=0)]))
+    views, earlier = views[:, inside], earlier[inside]
+    return _is_close(views - views.mean(axis=1, keepdims=True), earlier - earlier.mean(axis=0))
 
 
-def _dependence(own: np.ndarray, earlier: np.ndarray) -> str:
+def _dependence(views: np.ndarray, earlier: np.ndarray) -> str:
     """Which of the (rows, k) earlier components, if any, determine the (views, rows) values."""
     count = min(earlier.shape[1], _MOST_INPUTS)
     for k in range(count):
-        if _follows(own, earlier[:, [k]]):
+        if _follows(views, earlier[:, [k]]):
             return f"a function of component {k + 1}"
-    if count > 1 and _follows(own, earlier[:, :count]):
+    if count > 1 and _follows(views, earlier[:, :count]):
         return f"a function of components 1 {'and' if count == 2 else 'to'} {count}"
     return ""
 
 
-def mark_components(components: np.ndarray, first: int = 0) -> list[str]:
-    """For each of the (views, rows, n) components from ``first`` on, "" or a caution."""
+def mark_components(components: np.ndarray) -> list[str]:
+    """For each of the (views, rows, n) components, "" or a caution."""
     shared = consensus(components)
     known = np.isfinite(components)
     means = np.nansum(components, axis=1, keepdims=True) / known.sum(axis=1, keepdims=True).clip(1)
@@ -125,5 +125,5 @@ def mark_components(components: np.ndarray, first: int = 0) -> list[str]:
         "rests on a few rows"
         if _rests_on_few_rows(centred[..., k])
         else _dependence(usual[..., k], usual[..., :k].mean(axis=0))
-        for k in range(first, components.shape[2])
+        for k in range(components.shape[2])
     ]

@@ -1,0 +1,1 @@
+"""Which rows are independent of each other, and every split that follows from that."""

@@ -1,0 +1,1 @@
+"""Checkpoints as named arrays and plain values. Nothing here knows of Lightning or runs code."""
