@@ -32,69 +32,67 @@ class Fit:
     assessment: Assessment | None
 
 
-def _test(
+def _candidates(
     learner: Learner, rows: Rows, count: int | None, is_last: bool
 ) -> tuple[Predictor, Rows, Candidates]:
     """The features, the training rows that chose them, and their held-out components."""
     folds = [(train if is_last else train.ample(), test) for train, test in rows.split()]
     train = folds[0][0]
-    first = learner.features(train, count, is_last=is_last)
-    if learner.saw_pairs(first):
-        features = [
-            first,
-            *(learner.features(rest, first.n_components, first) for rest, _ in folds[1:]),
-        ]
+    features = learner.features(train, count, is_last=is_last)
+    if learner.saw_pairs(features):
+        refits = [learner.features(rest, features.n_components, features) for rest, _ in folds[1:]]
+        by_fold = [features, *refits]
     else:
         # Only the heads can overfit the pairing, and they are quick, so every row is tested.
         folds = rows.split(every_row=True) if is_small(rows) else folds
-        features = [first] * len(folds)
-    total = count or first.n_components + _LOOK_AHEAD
-    candidates = hold_out(learner, features, folds, total)
+        by_fold = [features] * len(folds)
+    total = count or features.n_components + _LOOK_AHEAD
+    candidates = hold_out(learner, by_fold, folds, total)
+    # If all of them pass, look further, until one fails or the views have no more room.
     while not count and run_tests(candidates.held).n_kept == total:
-        candidates = hold_out(learner, features, folds, total := 3 * total)
+        total *= 3
+        candidates = hold_out(learner, by_fold, folds, total)
     if count and candidates.count < count:
-        raise InputError(f"They leave room for only {candidates.count} components")
-    return first, train, candidates
+        raise InputError(f"Those rows leave room for only {candidates.count} components")
+    return features, train, candidates
+
+
+def _untested(learner: Learner, rows: Rows, count: int) -> Predictor:
+    return learner.finish(learner.features(rows, count, is_last=True), rows, count)
 
 
 @torch.no_grad()
 def fit(
     learner: Learner, rows: Rows, n_components: int | Literal["auto"], cv: CV, tests: bool
 ) -> Fit:
-    """Fit the learner's model to ``rows``, and unless ``tests`` is False, test its components."""
+    """Fit the learner's model to ``rows``. Its components are tested if ``tests`` is set or K is
+    to be found."""
     count = None if n_components == "auto" else n_components
     check_row_count(rows, count or 1)
-    rows = Rows(replace(rows.data, limits=find_limits(rows)), rows.index).with_design(cv)
+    # Gross errors are named first, so that every step reads them as missing.
+    rows = Rows(replace(rows.data, limits=find_limits(rows)), rows.index)
+    rows = rows.with_design(cv)
     if count and not tests:
-        return Fit(
-            learner.finish(learner.features(rows, count, is_last=True), rows, count),
-            rows,
-            count,
-            None,
-        )
+        return Fit(_untested(learner, rows, count), rows, count, None)
 
-    # Of very many rows, the final features do without the few that test them.
-    (_, test), *others = rows.split()
-    is_last = bool(count) and not others and rows.count > max(MANY_ROWS, 4 * test.count)
+    # A second fit to very many rows would gain little, if under a quarter were held out.
+    (_, test), *other_folds = rows.split()
+    fits_once = bool(count) and not other_folds and rows.count > max(MANY_ROWS, 4 * test.count)
     with Progress("Testing"):
         try:
-            features, train, candidates = _test(learner, rows, count, is_last)
+            features, train, candidates = _candidates(learner, rows, count, is_last=fits_once)
         except InputError as error:
             if count is None:
                 raise
-            model = learner.finish(learner.features(rows, count, is_last=True), rows, count)
+            model = _untested(learner, rows, count)
             notify(f"There are no held-out figures, as a fit to part of the rows failed. {error}")
             return Fit(model, rows, count, untested(rows, count))
         count = count or run_tests(candidates.held).n_kept
 
     with Progress("Fitting all rows"):
-        size, is_straight = max(1, count), learner.is_straight(features)
-        if not (is_last or learner.keeps(features, train, rows, count)):
+        size, tested_straight = max(1, count), learner.is_straight(features)
+        if not (fits_once or learner.keeps(features, train, rows, count)):
             features = learner.features(rows, size, like=features, is_last=True)
         model = learner.finish(features, rows, size)
-        return Fit(
-            model,
-            rows,
-            count,
-            assess(learner, model, rows, candidates, count, is_straight, is_last),
-        )
+        assessment = assess(learner, model, rows, candidates, count, tested_straight, fits_once)
+    return Fit(model, rows, count, assessment)

@@ -119,7 +119,7 @@ def hold_contest(
         if (reason := KINDS[key].refusal(sample, best)) is not None:
             not_tried |= {KINDS[key].name: reason} if reason else {}
             continue
-        new, margin = KINDS[key].propose(sample, best), KINDS[key].margin(sample)
+        new, margin = KINDS[key].propose(sample, best), KINDS[key].margin(sample, best)
         # Curves that are fitted to make the views agree, noise and all, must be far ahead of a
         # model that allows for the noise.
         margin = math.inf if "sensor" in best.kinds and "sensor" not in new.kinds else margin

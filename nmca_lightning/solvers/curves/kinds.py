@@ -43,7 +43,7 @@ class Kind:
     name: str
     propose: Callable[[Sample, Candidate], Candidate]
     refusal: Callable[[Sample, Candidate], str | None] = lambda *_: None
-    margin: Callable[[Sample], float] = lambda _: MARGIN
+    margin: Callable[[Sample, Candidate], float] = lambda *_: MARGIN
 
 
 @dataclass(frozen=True)
@@ -115,10 +115,16 @@ def suggested(view: Tensor) -> Shape:
     return BLEND if 2 * are_amounts.sum() > len(are_amounts) else LINEAR
 
 
-def _blend_margin(sample: Sample) -> float:
+def _blend_margin(sample: Sample, _: Candidate) -> float:
     """Where straight lines are the truth, the blend stays within one standard error of them. With
     long tails it is then clearly behind, so there any lead will do."""
     return float(any(_moment(view, 4)[1].nanmedian() < _LONG_TAILED for view in sample.views))
+
+
+def _joint_margin(_: Sample, best: Candidate) -> float:
+    """It does not aim at agreement, so it needs little margin over other curves. Against straight
+    lines it must be clear, as it would flatten bursts."""
+    return MARGIN if set(best.kinds) == {"linear"} else 1
 
 
 def fixed(sample: Sample, shapes: Sequence[Shape]) -> Candidate:
@@ -146,8 +152,7 @@ KINDS = {
     "linear": fixed_kind(LINEAR),
     "blend": replace(fixed_kind(BLEND), margin=_blend_margin),
     "sensor": Kind("sensor", forward.each_view, forward.each_view_refusal),
-    # It does not aim at agreement, so it needs little margin in that.
-    "joint": Kind("joint sensor", forward.joint, forward.joint_refusal, margin=lambda _: 1),
+    "joint": Kind("joint sensor", forward.joint, forward.joint_refusal, margin=_joint_margin),
     "fine": Kind("fine", fine.propose, fine.refusal),
     "smooth": Kind("smooth", smooth.propose, smooth.refusal),
     "windows": Kind("smooth", windows.propose, windows.refusal),
