@@ -6,6 +6,8 @@ import sys
 import warnings
 from importlib import import_module
 
+from threadpoolctl import threadpool_limits
+
 TOPICS = {
     "accuracy": "error against known sources, and held-out correlation on real data",
     "evidence": "false findings, power and the choice of K",
@@ -20,13 +22,15 @@ TOPICS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--threads", type=int, help="By default they are left alone.")
     topics = parser.add_subparsers(dest="topic", required=True)
     for name, summary in TOPICS.items():
         topics.add_parser(name, help=summary, add_help=False)
     given, rest = parser.parse_known_args()
-    # The numerical libraries read this as they load.
-    os.environ["OMP_NUM_THREADS"] = str(given.threads)
+    if given.threads:
+        # The first is for libraries that are yet to load, here or in a worker.
+        os.environ["OMP_NUM_THREADS"] = str(given.threads)
+        threadpool_limits(given.threads)
     sys.stdout.reconfigure(line_buffering=True)
 
     # Workers read the filters from the environment.

@@ -24,16 +24,16 @@ def dist(estimate: np.ndarray, truth: np.ndarray) -> float:
 
 
 def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
-    """The function's result, and the CPU seconds that it took."""
-    start = time.process_time()
-    return function(*arguments, **options), time.process_time() - start
+    """The function's result, and the wall seconds that it took."""
+    start = time.perf_counter()
+    return function(*arguments, **options), time.perf_counter() - start
 
 
 def best_times(calls: Sequence[Callable[[], Any]], seconds: float) -> np.ndarray:
-    """Each call's least CPU time. They take at least three turns, so all meet the same load."""
+    """Each call's least time. They take at least three turns, so all meet the same load."""
     rounds, deadline = [], time.perf_counter() + seconds
     while len(rounds) < 3 or time.perf_counter() < deadline:
-        rounds.append([timeit(call, gc.enable, time.process_time, 1) for call in calls])
+        rounds.append([timeit(call, gc.enable, time.perf_counter, 1) for call in calls])
     return np.min(rounds, axis=0)
 
 

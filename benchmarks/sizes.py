@@ -5,10 +5,11 @@ from scipy import sparse
 from sklearn.utils.extmath import randomized_svd
 
 from benchmarks.common import dist, heading, isolated, peak_mebibytes, row, timed
-from benchmarks.features import CURVES
 from nmca_lightning import SharedComponents
 
 K, FRESH = 5, 1000
+# Saturating and exponential sensors.
+CURVES = [np.tanh, lambda x: np.exp(0.7 * x), lambda x: 1 / (1 + np.exp(-2 * x)), np.sinh]
 
 
 def mixtures(rng, sources, width, rank):

@@ -1,8 +1,8 @@
 """The scripts in examples/ run, and find what their views share."""
 
-import runpy
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -13,8 +13,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize("name", ["images", "trials", "tokens"])
-def test_a_loader_of_ones_own(name):
-    assert runpy.run_path(str(EXAMPLES / "loaders" / f"{name}.py"))["main"]() > 0.85
+def test_a_loader_of_ones_own(name, monkeypatch):
+    # A loader's workers import the example by its name.
+    monkeypatch.syspath_prepend(EXAMPLES / "loaders")
+    assert import_module(name).main() > 0.85
 
 
 def test_a_contrastive_loss_trains_from_yaml_with_its_scheduler(nmca):

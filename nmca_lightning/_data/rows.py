@@ -43,7 +43,7 @@ class Views(list[Any]):
 
 def in_float64(views: Sequence[Any]) -> Views:
     doubles = (None if view is None else torch.as_tensor(view).double() for view in views)
-    return Views(doubles, getattr(views, "context", None))
+    return Views(doubles, *(getattr(views, name, None) for name in ("context", "numbers")))
 
 
 class Batch(NamedTuple):
@@ -72,7 +72,7 @@ class Batch(NamedTuple):
 def as_tensor(array: np.ndarray) -> Tensor:
     """Wrap an array of any layout; float32 stays so and other kinds become float64."""
     dtype = np.float32 if array.dtype in (np.float32, np.uint8) else np.float64
-    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+    return torch.as_tensor(np.require(array, dtype, ["C", "W"]))
 
 
 def _fetch(view: Any, rows: np.ndarray) -> np.ndarray:
@@ -128,14 +128,15 @@ class Rows:
         return Batch(
             context=context,
             views=Views((as_tensor(_fetch(view, rows)) for view in self.data.views), context, rows),
-            rows=torch.from_numpy(positions),
-            labels=None if self._classes is None else torch.from_numpy(self._classes[positions]),
+            rows=torch.as_tensor(positions),
+            labels=None if self._classes is None else torch.as_tensor(self._classes[positions]),
             sources=None if sources is None else as_tensor(sources[rows]),
         )
 
     def collect(self, function: Callable[[list[Tensor]], Tensor], dim: int = 0) -> Tensor:
-        """What ``function`` makes of each block's views, joined along ``dim`` on the CPU."""
-        return torch.cat([function(block.views).cpu() for block in self or [self.take()]], dim)
+        """What ``function`` makes of each block's views, joined along ``dim`` on their device."""
+        blocks = self or [self.take()]
+        return torch.cat([function(b.views).to(b.views[0].device) for b in blocks], dim)
 
     def at(self, index: np.ndarray) -> "Rows":
         return Rows(self.data, index, self.design)
@@ -165,11 +166,14 @@ class Rows:
         so that the given one changes nothing."""
         data = self.data
         series = Rows(at_one_lag(data), self.index)
-        count = max(4, min(_DESIGN_CHANNELS, budgets.QUICK_VALUES // self.count // 8))
-        picks = [_design_channels(v.flatten(1).numpy(), count) for v in series.few().take().views]
+        count = max(4, min(_DESIGN_CHANNELS, budgets.QUICK_VALUES // self.count // 16))
+        picks = [
+            _design_channels(v.flatten(1).numpy(force=True), count)
+            for v in series.few().take().views
+        ]
         blocks = [[v.flatten(1)[:, p] for v, p in zip(b.views, picks, strict=True)] for b in series]
         design, turns = find_design(
-            [torch.cat(parts).numpy() for parts in zip(*blocks, strict=True)],
+            [torch.cat(parts).numpy(force=True) for parts in zip(*blocks, strict=True)],
             self.index,
             self.groups,
             None if data.labels is None else data.labels[self.index],
@@ -184,7 +188,7 @@ class Rows:
     def folds(self) -> Tensor:
         """(rows,) the fold of each row, for choosing a solver's settings."""
         assert self.design is not None
-        return torch.from_numpy(self.design.folds(self.index))
+        return torch.as_tensor(self.design.folds(self.index))
 
     def split(self, every_row: bool = False) -> list[tuple["Rows", "Rows"]]:
         """``Design.split``, without the training rows whose lags reach the test rows."""
@@ -198,7 +202,7 @@ class Rows:
         """A digest of which rows these are and of a sample of their values."""
         digest = hashlib.sha256(np.ascontiguousarray(self.index, np.int64).data)
         for view in self.sample(64).take().views:
-            digest.update(view.float().numpy().tobytes())
+            digest.update(view.float().numpy(force=True).tobytes())
         return digest.hexdigest()
 
 

@@ -1,6 +1,7 @@
 """What a fitted estimator does with new rows."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,6 +24,7 @@ from nmca_lightning._inspection.responses import response_functions
 from nmca_lightning._inspection.variance import private_components
 from nmca_lightning._numerics.columns import Arrays
 from nmca_lightning._numerics.linalg import component_correlations
+from nmca_lightning._numerics.threads import one_thread_each
 from nmca_lightning._pipeline.solved import Solver
 from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning._predictor.record import check_shapes
@@ -128,7 +130,8 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         outputs: list[Any] = []
         rows = Rows(given, np.arange(len(data)))
         # Starting the clock's thread would take longer than a short trial does.
-        with Progress("Predicting", self.progress and len(rows) > 1) as bar:
+        threads = nullcontext() if self._solver is None else one_thread_each()
+        with Progress("Predicting", self.progress and len(rows) > 1) as bar, threads:
             for block in rows:
                 start, rest = int(block.rows[0]), iter(in_float64(block.views))
                 bar.detail = f"row {start:,} of {len(data):,}"

@@ -1,5 +1,6 @@
 """The estimator's settings, its fit, and its files."""
 
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -23,6 +24,7 @@ from nmca_lightning._inspection.removal import fit_removal
 from nmca_lightning._inspection.resampling import resample_channels
 from nmca_lightning._inspection.variance import Decomposition
 from nmca_lightning._notices import some
+from nmca_lightning._numerics.threads import one_thread_each
 from nmca_lightning._pipeline.fit import Fit, fit
 from nmca_lightning._pipeline.learner import Learner, checked_count
 from nmca_lightning._pipeline.solved import SOLVERS, Linear, Solver, Spline
@@ -80,6 +82,14 @@ def _unmix(model: Predictor, rows: Rows, isa: ISA) -> ISA:
     return isa
 
 
+def _checked_device(name: str) -> torch.device:
+    n_gpus = 0 if name == "cpu" else torch.cuda.device_count()
+    usable = ["cpu", *["cuda"][:n_gpus], *(f"cuda:{index}" for index in range(n_gpus))]
+    if str(name) not in usable:
+        raise InputError(f"device must be one of {some(usable)} on this machine, not {name!r}")
+    return torch.device(name)
+
+
 class SharedComponents(FittedComponents):
     """Finds the components that two or more views share.
 
@@ -110,6 +120,7 @@ class SharedComponents(FittedComponents):
         columns: For each view, its columns in one table: names, positions, a slice or a mask.
         lags: For each view, the rows by which it enters delayed: None, whole numbers such as
             range(25), or a span such as "0..24" or, for a recording, "-0.1..0.4s".
+        device: Where the model is solved or trained, such as "cuda". It then predicts on the CPU.
 
     Attributes:
         model_: The fitted LightningModule.
@@ -150,6 +161,7 @@ class SharedComponents(FittedComponents):
         depth: bool | str | list[bool] | list[str] = False,
         columns: Any = None,
         lags: Lags = None,
+        device: str = "cpu",
     ) -> None:
         self.n_components = n_components
         self.model = model
@@ -165,6 +177,7 @@ class SharedComponents(FittedComponents):
         self.depth = depth
         self.columns = columns
         self.lags = lags
+        self.device = device
 
     def __sklearn_tags__(self) -> Tags:
         # A search reads the tags of an unfitted copy before it splits its input.
@@ -193,7 +206,12 @@ class SharedComponents(FittedComponents):
         from nmca_lightning.models.catalog import model_class
         from nmca_lightning.training.learner import ModuleLearner
 
-        return ModuleLearner(model_class(self.model), seed, options, self.trainer_options or {})
+        device = _checked_device(self.device)
+        place = (
+            {"accelerator": "cuda", "devices": [device.index or 0]} if device.type == "cuda" else {}
+        )
+        trainer = place | (self.trainer_options or {})
+        return ModuleLearner(model_class(self.model), seed, options, trainer)
 
     def fit(self, views: Any, y: Any = None, groups: Any = None, covariates: Any = None) -> Self:
         """Fit to ``views``.
@@ -221,6 +239,7 @@ class SharedComponents(FittedComponents):
             Progress("Fitting", self.progress),
             explaining_memory(),
             config_context(transform_output="default"),
+            one_thread_each() if self.model in SOLVERS else nullcontext(),
         ):
             self._fit(self.paired(views, groups, covariates, is_fit=True))
         return self
@@ -252,8 +271,12 @@ class SharedComponents(FittedComponents):
         )
         is_solved = self.model in SOLVERS
         seed = 0 if is_solved else int(check_random_state(self.random_state).randint(2**31 - 1))
-        found = fit(learner := self._learner(seed), paired_rows(data), wanted, self.cv, self.assess)
+        learner, device = self._learner(seed), _checked_device(self.device)
+        with device if device.type != "cpu" and isinstance(learner, Solver) else nullcontext():
+            found = fit(learner, paired_rows(data), wanted, self.cv, self.assess)
         model, rows, count = found.model, found.rows, found.n_components
+        if device.type != "cpu":
+            model.cpu().tabulate(None)
         self._predictor, self._had_groups, self.n_components_ = (
             model,
             data.groups is not None,
@@ -279,6 +302,7 @@ class SharedComponents(FittedComponents):
                 self.feature_names_in_ = [np.array(names, dtype=object) for names in data.channels]
         self._describe(found)
         self._prediction = fit_prediction(model, rows) if self.predictor else None
+        model.tabulate(None)
 
     def _decomposition(self, rows: Rows) -> Decomposition:
         members = np.ones((len(rows.data.views), self.n_components_), bool)
@@ -336,7 +360,7 @@ class SharedComponents(FittedComponents):
         model.record.check_views(data)
         if self._had_groups and data.groups is None:
             raise InputError("The fit had groups, so its intervals need them too")
-        with Progress("Resampling", self.progress):
+        with Progress("Resampling", self.progress), one_thread_each():
             whole = self._decomposition(paired_rows(data).with_design(self.cv))
             refits = isinstance(self._solver, Linear | Spline)
             return resample_channels(whole, self.loadings_, self.weights_, refits)

@@ -16,6 +16,7 @@ from nmca_lightning._inspection.loadings import flat_arrays, linearized_arrays, 
 from nmca_lightning._notices import some
 from nmca_lightning._numerics.budgets import FEW_ROWS
 from nmca_lightning._numerics.columns import Arrays, known_mean, scale_of, standardise, zero_gaps
+from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning._predictor.adjustment import covariate_terms
 from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning.errors import InputError
@@ -186,13 +187,17 @@ def fit_prediction(model: Predictor, rows: Rows) -> Arrays:
             )
             for route in zip(*features, strict=True)
         ]
-    for target, axes in enumerate(fit["axes"]):
+
+    def regress(target: int) -> Arrays | None:
         inputs, usable = _inputs(fit, features, components, target, terms)
-        if (usable := usable & present[target]).any():
-            wanted = [standardise(r[target], a)[usable] for r, a in zip(routes, axes, strict=True)]
-            fit["regressions"][target] = _fit_regression(
-                [x[usable] for x in inputs], wanted, folds[usable]
-            )
+        if not (usable := usable & present[target]).any():
+            return None
+        pairs = zip(routes, fit["axes"][target], strict=True)
+        wanted = [standardise(route[target], axes)[usable] for route, axes in pairs]
+        return _fit_regression([x[usable] for x in inputs], wanted, folds[usable])
+
+    found = in_parallel(regress, range(len(views)), size=views[0].numel())
+    fit["regressions"] = {target: each for target, each in enumerate(found) if each}
     return fit
 
 

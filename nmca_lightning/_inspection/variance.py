@@ -116,11 +116,7 @@ class Decomposition:
 
     @torch.no_grad()
     def __init__(self, model: Predictor, rows: Rows, members: np.ndarray) -> None:
-        self.model, self.members, self.rows = (
-            model,
-            members,
-            rows.sample(min(rows.ample().count, 2 * rows.quick().count)),
-        )
+        self.model, self.members, self.rows = model, members, rows.quick()
         views = in_float64(self.rows.take().views)
         components, self._unexplained = torch.stack(model(views)).numpy(), np.ones(len(views))
         foreign = ~members & members.any(axis=0)

@@ -14,6 +14,8 @@ from nmca_lightning._numerics.moments import spans
 RANK_CUTOFF = 1e-12
 # Up to this size a whole eigendecomposition is as quick as a Krylov space of half the size.
 _WHOLE_EIGENPROBLEM = 480
+# From this many small systems on, vector operations beat a call of LAPACK for each.
+_VECTOR = 64
 
 
 def sort_rows(values: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ def mid_ranks(values: Tensor, rising: Tensor | None = None) -> Tensor:
 
 
 def seeded_normal(like: Tensor, *shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
 
 
 def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,7 +65,9 @@ def leading_eigenvectors(matrices: Tensor, count: int, squared: bool = False) ->
         return torch.linalg.eigh(whole)[1].flip(-1)[..., :count]
     # Block Lanczos. The second pass restores the orthogonality that rounding loses.
     basis, images = matrices[..., :0], [seeded_normal(matrices, size, width)]
-    for _ in range(max(6, _WHOLE_EIGENPROBLEM // 2 // width)):
+    # Single precision only compares settings, for which half the steps are enough.
+    span = _WHOLE_EIGENPROBLEM // (4 if matrices.dtype == torch.float32 else 2)
+    for _ in range(max(6, span // width)):
         block = images[-1]
         for _ in range(2):
             block = torch.linalg.qr(block - basis @ (basis.mT @ block)).Q
@@ -84,20 +88,42 @@ def weighted_mean(components: Tensor, weights: Tensor | None = None) -> Tensor:
     return (known * components.nan_to_num()).sum(dim=0) / known.sum(dim=0).clamp_min(1e-300)
 
 
+def _eliminate(matrices: Tensor, sides: Tensor) -> Tensor:
+    """Solve (count, n, n) positive definite matrices for (count, n, m) right-hand sides.
+
+    LAPACK would take the matrices one by one. Here each step of a Gauss-Jordan elimination is one
+    vector operation on all of them.
+    """
+    size = matrices.shape[-1]
+    system = torch.cat([matrices.movedim(0, -1), sides.movedim(0, -1)], dim=1).contiguous()
+    for index in range(size):
+        rest = system[:, index + 1 :]
+        row = rest[index] / system[index, index]
+        rest.addcmul_(system[:, index, None], row, value=-1)
+        rest[index] = row
+    return system[:, size:].movedim(-1, 0)
+
+
+def _are_many(matrices: Tensor) -> bool:
+    """An exported graph has an inverse of its own, and autograd cannot follow steps in place."""
+    is_plain = not (torch.compiler.is_exporting() or matrices.requires_grad)
+    return is_plain and matrices[..., 0, 0].numel() >= _VECTOR
+
+
 def invert(matrices: Tensor) -> Tensor:
     """The inverses of (..., n, n) positive definite matrices."""
-    if torch.compiler.is_exporting() or matrices.shape[-1] < 12:
+    if not _are_many(matrices):
         return torch.linalg.inv_ex(matrices).inverse
-    whiteners = cholesky_whitener(matrices)
-    return whiteners @ whiteners.mT
+    flat, size = matrices.flatten(0, -3), matrices.shape[-1]
+    identity = torch.eye(size, dtype=flat.dtype, device=flat.device).expand_as(flat)
+    return _eliminate(flat, identity).unflatten(0, matrices.shape[:-2])
 
 
 def solve(matrices: Tensor, vectors: Tensor) -> Tensor:
     """(rows, n) from (rows or 1, n, n) positive definite matrices and (rows, n) vectors."""
-    # An exported graph has only the inverse.
-    if torch.compiler.is_exporting() or len(matrices) == 1:
-        return times(invert(matrices), vectors)
-    return torch.cholesky_solve(vectors[..., None], torch.linalg.cholesky_ex(matrices).L)[..., 0]
+    if _are_many(matrices):
+        return _eliminate(matrices, vectors[..., None])[..., 0]
+    return times(invert(matrices), vectors)
 
 
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
@@ -128,8 +154,8 @@ def weighted_grams(matrix: Tensor, weights: Tensor) -> Tensor:
         return (columns @ (weights * matrix))[None]
     # Each product is taken once, and not again for its mirror image.
     first, second, places = (torch.as_tensor(x, device=matrix.device) for x in _triangle(width))
-    upper = weights.T @ columns.index_select(0, first).mul_(columns.index_select(0, second)).T
-    return upper.gather(1, places.expand(len(upper), -1)).unflatten(1, (width, width))
+    upper = columns.index_select(0, first).mul_(columns.index_select(0, second)) @ weights
+    return upper.index_select(0, places).unflatten(0, (width, width)).movedim(-1, 0)
 
 
 def quadratic_forms(vectors: Tensor, matrices: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from nmca_lightning._numerics.threads import in_parallel
+
 _CACHED_VALUES = 2**16
 
 
@@ -23,12 +25,7 @@ def by_blocks(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
         return function(values)
     if len(values) <= (size := max(64, _CACHED_VALUES // values.shape[1])):
         return function(values)
-    first = function(values[:size])
-    found = first.new_empty(len(values), *first.shape[1:])
-    found[:size] = first
-    for start in range(size, len(values), size):
-        found[start : start + size] = function(values[start : start + size])
-    return found
+    return torch.cat(in_parallel(function, values.split(size), size=_CACHED_VALUES))
 
 
 def may_have_gaps(values: Tensor) -> bool:
@@ -73,14 +70,17 @@ class Moments:
         self._strip = 128 if width < 2000 else 256
 
     def add(self, block: Tensor, weights: Tensor | None = None) -> None:
-        block = block.double()
-        weighted = block if weights is None else block * weights[:, None]
+        """The products are taken at the block's precision, and summed in float64."""
+        weighted = block if weights is None else block * weights[:, None].to(block)
         self.count += len(block) if weights is None else weights.sum()
-        self.total += weighted.sum(dim=0)
-        # Only the lower triangle, in strips: half the work of a full product.
-        for start in range(0, block.shape[1], self._strip):
+        self.total += weighted.sum(dim=0, dtype=torch.float64)
+
+        def add_strip(start: int) -> None:
             stop = start + self._strip
-            self._lower[start:stop, :stop].addmm_(weighted[:, start:stop].T, block[:, :stop])
+            self._lower[start:stop, :stop] += weighted[:, start:stop].T @ block[:, :stop]
+
+        # Only the lower triangle, longest strip first: half the work of a full product.
+        in_parallel(add_strip, range(0, block.shape[1], self._strip)[::-1], size=block.numel() // 8)
 
     def merge(self, other: "Moments") -> None:
         self.count += other.count

@@ -45,7 +45,14 @@ def untested(rows: Rows, count: int) -> Assessment:
 
 
 def _components(model: Predictor, rows: Rows) -> np.ndarray:
-    return rows.collect(model.aligned, dim=1).numpy()
+    return rows.collect(model.aligned, dim=1).numpy(force=True)
+
+
+class _Baseline(Linear):
+    """Ridge CCA with no more care than the contest of curves gives it."""
+
+    def is_rough(self, model: Predictor) -> bool:
+        return True
 
 
 def _linear_correlations(candidates: Candidates, count: int) -> np.ndarray:
@@ -54,7 +61,7 @@ def _linear_correlations(candidates: Candidates, count: int) -> np.ndarray:
     if train.row_values <= _WIDEST_BASELINE:
         with suppress(InputError):
             models = [Linear().features(train, 1)] * len(candidates.folds)
-            held = hold_out(Linear(), models, candidates.folds, count).held
+            held = hold_out(_Baseline(), models, candidates.folds, count).held
             found[: held.components.shape[2]] = run_tests(held).correlations
     return found
 
@@ -75,7 +82,7 @@ def _members(
         return members
     model.set_heads(heads)
     match = best_match(
-        consensus(_components(model, candidates.probe), strengths.numpy()),
+        consensus(_components(model, candidates.probe), strengths.numpy(force=True)),
         consensus(candidates.probes[0], held.strengths[0])[:, :count],
     )
     members &= found[:, match]
@@ -84,7 +91,7 @@ def _members(
         torch.tensor(model.record.held_out) if model.record.held_out else None,
     )
     model.calibrate(
-        sample.collect(model.aligned, dim=1), sample, held_out, members=torch.from_numpy(members)
+        sample.collect(model.aligned, dim=1), sample, held_out, members=torch.as_tensor(members)
     )
     return members
 

@@ -36,11 +36,12 @@ def _candidates(
     learner: Learner, rows: Rows, count: int | None, is_last: bool
 ) -> tuple[Predictor, Rows, Candidates]:
     """The features, the training rows that chose them, and their held-out components."""
-    folds = [(train if is_last else train.ample(), test) for train, test in rows.split()]
-    train = folds[0][0]
+    folds = rows.split()
+    train = folds[0][0] if is_last else folds[0][0].ample()
     features = learner.features(train, count, is_last=is_last)
     if learner.saw_pairs(features):
-        refits = [learner.features(rest, features.n_components, features) for rest, _ in folds[1:]]
+        rests = [rest.ample() for rest, _ in folds[1:]]
+        refits = [learner.features(rest, features.n_components, features) for rest in rests]
         by_fold = [features, *refits]
     else:
         # Only the heads can overfit the pairing, and they are quick, so every row is tested.

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from itertools import chain
+from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from nmca_lightning._data.rows import Rows
 from nmca_lightning._data.viewset import value_codes
-from nmca_lightning._numerics.budgets import QUICK_VALUES
+from nmca_lightning._numerics.budgets import AMPLE_VALUES, QUICK_VALUES
 from nmca_lightning._numerics.groups import codes
+from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning._pipeline.learner import Learner
 from nmca_lightning._predictor.adjustment import Adjustment
 from nmca_lightning._predictor.predictor import Predictor
@@ -50,24 +49,6 @@ class Candidates:
         return self.probes.shape[3]
 
 
-class _Table:
-    """A predictor's features of some rows, computed once for all folds."""
-
-    def __init__(self, model: Predictor, rows: Rows) -> None:
-        self.record, self._index = model.record, rows.index
-        blocks = [model.unadjusted(block.views) for block in rows]
-        self._views = [torch.cat(parts) for parts in zip(*blocks, strict=True)]
-
-    def __call__(self, views: Any, adjustment: Adjustment | None = None) -> list[Tensor]:
-        places = torch.from_numpy(self._index.searchsorted(views.numbers))
-        found = [view.index_select(0, places) for view in self._views]
-        return (
-            [adjustment(n, x, views, self.record) for n, x in enumerate(found)]
-            if adjustment
-            else found
-        )
-
-
 def _strata(folds: Folds, model: Predictor) -> np.ndarray:
     """(held-out rows,) codes of the groups whose offset no fit could have removed from them."""
     data, design, parts = folds[0][0].data, folds[0][0].design, []
@@ -94,21 +75,23 @@ def hold_out(learner: Learner, models: Sequence[Predictor], folds: Folds, count:
     mirror each other, which a fit would learn.
     """
     first, probe = folds[0][0], folds[0][0].few()
+    # The table also serves the final fit, so it takes every row if there is room.
+    tabled = folds if first.count * first.row_values <= AMPLE_VALUES else None
     folds = [(train.ample(), test) for train, test in folds]
-    used = np.unique(
-        np.concatenate([probe.index, *(rows.index for fold in folds for rows in fold)])
-    )
-    table_of = cache(lambda model: _Table(model, first.at(used)))
+    parts = [probe, *chain(*(tabled or folds))]
+    used = np.unique(np.concatenate([rows.index for rows in parts]))
+    for model in dict.fromkeys(models):
+        model.tabulate(first.at(used))
 
     def fit_fold(model: Predictor, fold: tuple[Rows, Rows]) -> list[np.ndarray]:
-        (train, test), table, adjustment = fold, table_of(model), Adjustment()
-        adjustment.fit(table, train, model.record)
-        features = partial(table, adjustment=adjustment)
+        (train, test), adjustment = fold, Adjustment()
+        adjustment.fit(model.unadjusted, train, model.record)
+        features = partial(model.features, adjustment=adjustment)
         heads, strengths = learner.heads(model, features, train, count)
         found = [rows.collect(lambda views: heads(features(views)), 1) for rows in (test, probe)]
-        return [part.numpy() for part in (*found, strengths)]
+        return [part.numpy(force=True) for part in (*found, strengths)]
 
-    found = [*map(fit_fold, models, folds)]
+    found = in_parallel(fit_fold, models, folds, size=first.count * first.row_values // 4)
     room = min(count, *(fold[0].shape[2] for fold in found))
     tested, probed, strengths = zip(*([x[..., :room] for x in fold] for fold in found), strict=True)
     signs = [np.where((consensus(z) * consensus(probed[0])).sum(axis=0) < 0, -1, 1) for z in probed]

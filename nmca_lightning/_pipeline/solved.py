@@ -19,7 +19,13 @@ from nmca_lightning._predictor.readings import as_read
 from nmca_lightning.encoders.registry import per_view
 from nmca_lightning.errors import CollapseError, InputError
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.curves.contest import Contest, beats, fit_again, hold_contest
+from nmca_lightning.solvers.curves.contest import (
+    Contest,
+    beats,
+    enough_rows,
+    fit_again,
+    hold_contest,
+)
 from nmca_lightning.solvers.curves.kinds import BLEND, KINDS
 from nmca_lightning.solvers.lagged import fit_lagged
 from nmca_lightning.solvers.linear import Directions, Features, LinearFit, fit_linear
@@ -97,14 +103,17 @@ class Solver(Learner):
         self.learn(model, rows, count, like)
         return model
 
+    def is_rough(self, model: Predictor) -> bool:
+        """Whether the tested heads share a ridge. Unlike ones would hide which views take part."""
+        return len(model.shapes) > 2
+
     def heads(
         self, model: Predictor, features: Features, rows: Rows, count: int
     ) -> tuple[Directions, Tensor]:
         count = max(1, min(count, rows.count // 2))
         if sizes := model.record.n_selected:
             return fit_sparse(features(rows.ample().take().views), [sizes] * count)
-        # Unlike ridges would hide which of many views take part.
-        fit = fit_linear(features, rows, count, self.ridges(model), alike=len(model.shapes) > 2)
+        fit = fit_linear(features, rows, count, self.ridges(model), alike=self.is_rough(model))
         return by_views(fit.directions, features, rows, fit.ridges)
 
     def solve(self, model: Predictor, rows: Rows) -> tuple[Directions, Tensor | None]:
@@ -218,8 +227,9 @@ class Spline(Solver):
             model.record.held_out = found[1].tolist()
 
     def keeps(self, model: Predictor, train: Rows, rows: Rows, count: int) -> bool:
-        needs_heads = self.saw_pairs(model) and model.record.curves[0]["kind"] != "smooth"
-        has_rows = train.quick().count >= _NEARLY_ALL * rows.quick().count
+        kinds = [choice["kind"] for choice in model.record.curves]
+        needs_heads = self.saw_pairs(model) and "smooth" not in kinds
+        has_rows = train.count >= min(_NEARLY_ALL * rows.quick().count, enough_rows(kinds))
         return not count or (has_rows and (count == model.n_components or not needs_heads))
 
     def is_straight(self, model: Predictor) -> bool:

@@ -44,7 +44,7 @@ def describe_covariates(rows: Rows) -> list[dict[str, Any]]:
     """``Record.covariates``. Each has a slope for each level of another, if the rows allow."""
     found = [
         describe_covariate(
-            name, torch.from_numpy(value_codes(values[rows.index])), values.dtype.kind not in "biuf"
+            name, torch.as_tensor(value_codes(values[rows.index])), values.dtype.kind not in "biuf"
         )
         for name, values in sorted(rows.data.covariates.items())
     ]
@@ -206,7 +206,7 @@ class Adjustment(nn.ModuleList):
         if not record.adjusts:
             return
         batch = rows.ample().take()
-        found = [own.flatten(1).cpu() for own in function(batch.views)]
+        found = [view.flatten(1).to(batch.views[0].device) for view in function(batch.views)]
         groups = batch.context[:, -1] if record.centres_groups else None
         self.resize(len(found))
         for index, own in enumerate(cast(list[ViewAdjustment], self)):

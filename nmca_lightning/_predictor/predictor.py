@@ -12,6 +12,7 @@ from nmca_lightning._data.viewset import default_names
 from nmca_lightning._numerics.budgets import FEW_ROWS
 from nmca_lightning._numerics.linalg import component_correlations, weighted_mean
 from nmca_lightning._numerics.moments import blank_missing
+from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning._predictor.adjustment import Adjustment, describe_covariates
 from nmca_lightning._predictor.fitted import Affine, ViewNetwork
 from nmca_lightning._predictor.fusion import Fusion
@@ -40,6 +41,7 @@ class Predictor(nn.Module):
         self.networks: Any = nn.ModuleList(ViewNetwork() for _ in shapes)
         # Covariates are removed from the features and, before a tower, from its input too.
         self.input_adjustment, self.adjustment = Adjustment(), Adjustment()
+        self._table: tuple[np.ndarray, list[Tensor]] | None = None
         self.resize(n_components)
 
     def resize(self, n_components: int) -> None:
@@ -79,9 +81,12 @@ class Predictor(nn.Module):
 
     def _fused(self, tensors: Sequence[Any]) -> Tensor:
         views = self.readings(tensors)
-        prepared = [
-            v if v is None else step(v) for step, v in zip(self.preparation, views, strict=True)
-        ]
+        prepared = in_parallel(
+            lambda step, view: None if view is None else step(view),
+            self.preparation,
+            views,
+            size=self._task_size(views),
+        )
         components = self.aligned(tensors, prepared)
         shared = self.fusion(components, views, prepared, self.preparation)
         if self.record.view_weights is not None:
@@ -121,7 +126,7 @@ class Predictor(nn.Module):
             shapes[index] = shapes[index][:1] if is_series(view, lags) else shapes[index]
         check_shapes(shapes, views, self.record.names)
         given = (None if v is None else torch.as_tensor(v, device=self.device) for v in views)
-        tensors = Views(given, getattr(views, "context", None))
+        tensors = Views(given, *(getattr(views, name, None) for name in ("context", "numbers")))
         if not (present := [view for view in tensors if view is not None]):
             raise InputError("Give at least one view that is not None")
         if any(view.shape[0] != present[0].shape[0] for view in present):
@@ -145,34 +150,65 @@ class Predictor(nn.Module):
             prepared = self.preparation[index](view)
         return self.input_adjustment(index, prepared, views, self.record)
 
+    def tabulate(self, rows: Rows | None) -> None:
+        """Compute the features of these rising rows once, for all the steps of a fit. None ends
+        that, as is needed before other data, whose rows have numbers too."""
+        if rows and self._table and np.array_equal(rows.index, self._table[0]):
+            return
+        self._table = None
+        if rows is not None:
+            blocks = [self.unadjusted(block.views) for block in rows]
+            self._table = rows.index, [torch.cat(parts) for parts in zip(*blocks, strict=True)]
+
+    def _tabulated(self, views: Sequence[Any]) -> list[Tensor] | None:
+        if self._table is None or (numbers := getattr(views, "numbers", None)) is None:
+            return None
+        index, features = self._table
+        places = index.searchsorted(numbers).clip(max=len(index) - 1)
+        return [view[places] for view in features] if (index[places] == numbers).all() else None
+
     def unadjusted(self, views: Sequence[Tensor]) -> list[Tensor]:
         """What each network gives: (rows, features) in float64, NaN in rows that lack the view."""
-        return [
-            blank_missing(network.features(self.inputs(n, views)).double(), view.to(self.device))
-            for n, (network, view) in enumerate(zip(self.networks, views, strict=True))
-        ]
 
-    def features(self, views: Sequence[Tensor]) -> list[Tensor]:
+        def of_view(index: int) -> Tensor:
+            features = self.networks[index].features(self.inputs(index, views))
+            return blank_missing(features.double(), views[index].to(self.device))
+
+        indices = range(len(views))
+        return self._tabulated(views) or in_parallel(of_view, indices, size=self._task_size(views))
+
+    def _task_size(self, views: Sequence[Any]) -> int:
+        """A network may be tied to another view's, and switches its mode, so only views without
+        one go in parallel."""
+        size = next(view for view in views if view is not None).numel()
+        return 0 if self.record.encoder or torch.compiler.is_exporting() else size
+
+    def features(
+        self, views: Sequence[Tensor], adjustment: Adjustment | None = None
+    ) -> list[Tensor]:
         """What each view's head reads: those, less what covariates and groups explain."""
-        return [
-            self.adjustment(n, x, views, self.record) for n, x in enumerate(self.unadjusted(views))
-        ]
+        adjust = self.adjustment if adjustment is None else adjustment
+        return [adjust(n, x, views, self.record) for n, x in enumerate(self.unadjusted(views))]
 
     def aligned(self, views: Sequence[Any], prepared: Sequence[Any] | None = None) -> Tensor:
         """(views, rows, K) in float64, before any unmixing; NaN for a view that is None."""
-        found = {}
-        for index, (view, network, head) in enumerate(
-            zip(views, self.networks, self.heads, strict=True)
-        ):
-            if view is not None:
-                x = self.inputs(index, views, prepared[index] if prepared else None)
-                if len(self.adjustment):
-                    x = head(
-                        self.adjustment(index, network.features(x).double(), views, self.record)
-                    )
-                else:
-                    x = network.components(x, head)
-                found[index] = blank_missing(x, view.to(self.device))
+
+        if self._table is not None and getattr(views, "numbers", None) is not None:
+            return self.directions(self.features(views))
+
+        def of_view(index: int) -> Tensor:
+            network, head = self.networks[index], self.heads[index]
+            x = self.inputs(index, views, prepared[index] if prepared else None)
+            if len(self.adjustment):
+                x = head(self.adjustment(index, network.features(x).double(), views, self.record))
+            else:
+                x = network.components(x, head)
+            return blank_missing(x, views[index].to(self.device))
+
+        given = [index for index, view in enumerate(views) if view is not None]
+        found = dict(
+            zip(given, in_parallel(of_view, given, size=self._task_size(views)), strict=True)
+        )
         blank = torch.full_like(next(iter(found.values())), torch.nan)
         return torch.stack([found.get(index, blank) for index in range(len(views))])
 
@@ -222,7 +258,7 @@ class Predictor(nn.Module):
         n_rows = max(FEW_ROWS // 8, FEW_ROWS * 3 // max(3, len(components)))
         positions = np.arange(rows.count)[:: -(-rows.count // n_rows)]
         views = self.readings([view.to(self.device) for view in rows.take(positions).views])
-        components = components[:, positions][..., order].to(self.device)
+        components = components[:, positions.tolist()][..., order].to(self.device)
         # Each component rises with the first view's channel that follows it best.
         first = (components[0] - components[0].nanmean(dim=0)).nan_to_num()
         covariances = self.preparation[0](views[0]).flatten(1).T @ first

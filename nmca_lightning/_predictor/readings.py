@@ -25,9 +25,9 @@ def _reaches(view: Tensor) -> tuple[Tensor, Tensor]:
     middle = view[:: -(-len(view) // FEW_ROWS)].nanmedian(dim=0).values
     offsets = (view - middle).nan_to_num()
     reaches = torch.stack([(side * offsets).topk(3, dim=0).values[-1] for side in (-1, 1)])
-    # A normal channel reaches about four median deviations. A longer tail has far cells of its
-    # own, and a mostly tied channel has no scale.
-    tails = (reaches / (4 * offsets.abs().median(dim=0).values)).clamp_min(1)
+    # A normal channel reaches about four median deviations, either way. A longer tail has far
+    # cells of its own, and a mostly tied channel has no scale.
+    tails = (reaches / reaches.flip(0).minimum(4 * offsets.abs().median(dim=0).values)).clamp_min(1)
     return middle, (reaches * tails**2).where((reaches > 0).all(dim=0), torch.inf)
 
 
@@ -96,7 +96,7 @@ class _Readings(Stream):
         self.shape, self.dtype = source.shape, np.dtype(float)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return readings(self.record, self.index, as_tensor(self.source[rows])).numpy()
+        return readings(self.record, self.index, as_tensor(self.source[rows])).numpy(force=True)
 
 
 def as_read(record: Record, rows: Rows) -> Rows:

@@ -93,7 +93,7 @@ class Record:
 
     @classmethod
     def from_tensor(cls, stored: Tensor) -> Self:
-        return cls(**json.loads(stored.cpu().numpy().tobytes()))
+        return cls(**json.loads(stored.numpy(force=True).tobytes()))
 
     @property
     def score(self) -> float:
@@ -178,7 +178,9 @@ def training_ranges(rows: Rows, shapes: Shapes) -> list[list[list[float]] | None
     }
     for block in rows.sample(max(FEW_ROWS, AMPLE_VALUES // 4 // rows.row_values)) if found else ():
         for index, ends in found.items():
-            ends += [pick.reduce(block.views[index].numpy()) for pick in (np.fmin, np.fmax)]
+            ends += [
+                pick.reduce(block.views[index].numpy(force=True)) for pick in (np.fmin, np.fmax)
+            ]
     return [
         [pick.reduce(found[index]).tolist() for pick in (np.fmin, np.fmax)]
         if index in found

@@ -27,7 +27,7 @@ def over_windows(
         return function(views)
     n_rows = next(len(view) for view in views if view is not None)
     series = {
-        index: Windows(view.detach().cpu().double().numpy(), own, np.zeros(n_rows))
+        index: Windows(view.double().numpy(force=True), own, np.zeros(n_rows))
         for index, (view, own) in enumerate(zip(views, lags, strict=True))
         if own and is_series(view, own)
     }

@@ -65,4 +65,4 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:
     buffer, path = io.BytesIO(), Path(path)
     torch.save(checkpoint, buffer)
     with atomic_write(path.parent, [path.name], overwrite=True) as draft:
-        (draft / path.name).write_bytes(buffer.getbuffer())
+        (draft / path.name).write_bytes(buffer.getvalue())

@@ -62,3 +62,5 @@ def main() -> None:
         sys.exit(f"nmca: {cause}")
     finally:
         threading.excepthook = report
+        # Extension modules report frozen objects as leaks when Python ends.
+        gc.unfreeze()

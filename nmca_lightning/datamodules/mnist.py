@@ -91,7 +91,7 @@ class NoisyMNIST(MultiviewDataModule):
         self._parts = parts[own]
 
         rotated, noisy = (
-            functional.to_dtype(images[rows, None], torch.float32, scale=True)
+            functional.to_dtype(images[torch.from_numpy(rows), None], torch.float32, scale=True)
             for rows in (own, partners[own])
         )
         angles = rng.integers(-self.max_angle, self.max_angle + 1, len(own))

@@ -12,8 +12,10 @@ from nmca_lightning.evidence.significance import HeldOut
 
 def consensus(components: np.ndarray, strengths: np.ndarray | None = None) -> np.ndarray:
     """(rows, n) the centred mean of (views, rows, n) components, given (views, n) strengths."""
-    weights = None if strengths is None else torch.from_numpy(np.square(strengths))
-    mean = weighted_mean(torch.from_numpy(np.ascontiguousarray(components)), weights).numpy()
+    weights = None if strengths is None else torch.as_tensor(np.square(strengths))
+    mean = weighted_mean(torch.as_tensor(np.ascontiguousarray(components)), weights).numpy(
+        force=True
+    )
     return mean - mean.mean(axis=0)
 
 

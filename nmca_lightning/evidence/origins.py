@@ -81,7 +81,10 @@ def log_totals(view: np.ndarray) -> np.ndarray | None:
 
 def mark_origins(components: np.ndarray, rows: Rows) -> list[list[str]]:
     """The cautions for each of the (views, rows, K) components of rising ``rows``."""
-    views, shared = [view.flatten(1).numpy() for view in rows.take().views], consensus(components)
+    views, shared = (
+        [view.flatten(1).numpy(force=True) for view in rows.take().views],
+        consensus(components),
+    )
     marks = [
         [_order(shared[:, k], rows), _channels(components[..., k], views, rows)]
         for k in range(shared.shape[1])

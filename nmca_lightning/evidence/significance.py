@@ -98,7 +98,8 @@ def _variance_inflation(values: np.ndarray, held: HeldOut) -> float:
     in_time = 1 + 2 * of_pairs(autocorrelations(values)[1:]).sum() if held.serial else 1
     mates = max(1e-9, np.square(np.bincount(held.units)).sum() / len(values) - 1)
     together = np.square(sums_by(values, held.units)).sum(axis=0) / len(values)
-    return max(1, in_time, 1 + mates * of_pairs(((together - 1) / mates).clip(0, 1)))
+    in_groups = 1 + mates * of_pairs(((together - 1) / mates).clip(0, 1))
+    return max(1, float(in_time), float(in_groups))
 
 
 def _test(values: np.ndarray, weights: np.ndarray, n_fitted: int, held: HeldOut) -> list[float]:

@@ -68,7 +68,7 @@ def fit_score(points: np.ndarray, mixture: Mixture) -> tuple[Score, np.ndarray]:
         useful = (np.abs(means) > _EVIDENCE * errors) & (novelty > 1e-6 * gram.diagonal())
         if not useful.any() or len(chosen) == _MAX_FIELDS:
             break
-        chosen.append(np.flatnonzero(useful)[np.argmax(means[useful] ** 2 / novelty[useful])])
+        chosen.append(int(np.flatnonzero(useful)[np.argmax(means[useful] ** 2 / novelty[useful])]))
 
     def score(y: np.ndarray) -> np.ndarray:
         given = mixture.evaluate(y)

@@ -12,6 +12,7 @@ from lightning import Callback, LightningModule
 from nmca_lightning._data.rows import Rows, Views
 from nmca_lightning._data.viewset import ViewSet
 from nmca_lightning._numerics.processes import ALONE
+from nmca_lightning._numerics.threads import one_thread_each
 from nmca_lightning._pipeline.learner import checked_count
 from nmca_lightning._predictor import export
 from nmca_lightning._predictor.predictor import Predictor
@@ -117,6 +118,7 @@ class MultiviewModel(LightningModule):
         raise NotImplementedError
 
     @torch.no_grad()
+    @one_thread_each()
     def begin(self, rows: Rows | None, progress: Progress) -> None:
         """Check the training rows, prepare them and ``start``, all on the CPU."""
         rows = check_training_rows(self.predictor, rows)

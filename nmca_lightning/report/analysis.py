@@ -17,6 +17,7 @@ from nmca_lightning._estimator import SharedComponents
 from nmca_lightning._inspection.association import variance_explained_by
 from nmca_lightning._inspection.loadings import flat_arrays
 from nmca_lightning._numerics.columns import column_correlations
+from nmca_lightning._numerics.threads import one_thread_each
 from nmca_lightning._pipeline.fit import fit as run_fit
 from nmca_lightning._pipeline.solved import LANDMARKS, Kernel
 from nmca_lightning.datamodules import MNEViews, MultiviewDataModule
@@ -166,6 +167,7 @@ class Analysis:
         }
 
     @cached_property
+    @one_thread_each()
     def summary(self) -> dict[str, Any]:
         """Plain values, as ``summary.json`` holds them."""
         fit, count, widths = self.fit, self.fit.n_components_, self.fit.model_.widths

@@ -40,9 +40,9 @@ class Posterior:
     """
 
     def __init__(self, loadings: Tensor, precision: Tensor, values: Tensor) -> None:
-        prior = torch.eye(loadings.shape[1], device=values.device)
+        prior = torch.eye(loadings.shape[1], dtype=loadings.dtype, device=values.device)
         self._information = weighted_grams(loadings, precision).add_(prior)
-        self._pulls = (precision * values).T @ loadings
+        self._pulls = (loadings.T @ (precision * values)).T
 
     @cached_property
     def means(self) -> Tensor:

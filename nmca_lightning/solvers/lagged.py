@@ -58,7 +58,7 @@ def fit_lagged(
     general route."""
     if not _suits(rows):
         return None
-    is_held = rows.folds().numpy() == 0
+    is_held = rows.folds().numpy(force=True) == 0
     parts = [
         part for held in (is_held, ~is_held) if (part := _moments(steps, rows, rows.index[held]))
     ]

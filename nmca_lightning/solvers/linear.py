@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 
 import numpy as np
@@ -20,8 +20,9 @@ from nmca_lightning._numerics.linalg import (
     principal_axes,
 )
 from nmca_lightning._numerics.moments import ViewMoments, is_complete, may_have_gaps, spans
+from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning.errors import CollapseError
-from nmca_lightning.solvers.subspace import in_bases, row_space, strong_axes, with_partners
+from nmca_lightning.solvers.subspace import FULL_RANK, in_bases, row_space, strong_axes, with_partners
 
 # From views to float64 (rows, width) features, roughly centred; NaN in rows that lack the view.
 Features = Callable[[list[Tensor]], list[Tensor]]
@@ -119,16 +120,15 @@ class RidgePath:
     def _vectors(self, gains: Tensor, count: int) -> list[Tensor]:
         """Each view's (settings, rank, count) unit vectors, given (settings, all ranks) gains."""
         # Single precision is enough to compare settings.
-        rough = torch.float32 if len(gains) > 1 else gains.dtype
+        gains = gains.float() if len(gains) > 1 else gains
+        whole = self.cross.to(gains)
         if len(self.ranks) == 2:
             narrow, wide = spans(self.ranks)[:: (step := 1 if self.ranks[0] == self.room else -1)]
-            cross = self.cross[narrow, wide] * gains[:, narrow, None] * gains[:, None, wide]
-            first = leading_eigenvectors(cross.to(rough), count, squared=True).to(cross)
+            cross = (whole[narrow, wide] * gains[:, narrow, None]).mul_(gains[:, None, wide])
+            first = leading_eigenvectors(cross, count, squared=True)
             return [first, normalize(cross.mT @ first, dim=1)][::step]
-        coupling = self.cross * gains[..., None] * gains[:, None]
-        parts = (
-            leading_eigenvectors(coupling.to(rough), count).to(coupling).split(self.ranks, dim=1)
-        )
+        coupling = (whole * gains[..., None]).mul_(gains[:, None])
+        parts = leading_eigenvectors(coupling, count).split(self.ranks, dim=1)
         vectors = torch.cat([normalize(part, dim=1) for part in parts], dim=1)
         order = (coupling @ vectors * vectors).sum(1, True).argsort(descending=True, stable=True)
         return list(vectors.take_along_dim(order, dim=2).split(self.ranks, dim=1))
@@ -169,14 +169,18 @@ class RidgeChoice:
         ridges: Sequence[float] | None = None,
         alike: bool = False,
     ) -> None:
-        self.paths = [RidgePath(reduce(add, [*parts[:n], *parts[n + 1 :]])) for n in range(n_folds)]
+        rests = (reduce(add, [*parts[:n], *parts[n + 1 :]]) for n in range(n_folds))
+        self._size = sum(parts[0].widths) ** 2
+        self.paths = in_parallel(RidgePath, rests, size=self._size)
         self._scatters = [part.covariance() * part.count for part in parts[:n_folds]]
         self._count, like = count, self._scatters[0]
         if ridges is None:
             scales = torch.stack([v[:10].mean().nan_to_num(1) for v in self.paths[0].variances])
             grid = _RIDGES.to(like)[:, None] * scales
             best = self._best(grid)
-            for view in range(len(best) * (not alike and len(best) <= _SEPARATE_VIEWS)):
+            is_large = len(best) > 2 and sum(self.paths[0].ranks) > FULL_RANK
+            is_alike = alike or is_large or len(best) > _SEPARATE_VIEWS
+            for view in range(0 if is_alike else len(best)):
                 best = self._best(grid.where(torch.arange(len(best)).to(like) == view, best))
             ridges = best.tolist()
         self.ridges = list(ridges)
@@ -184,14 +188,16 @@ class RidgeChoice:
 
     def _correlations(self, ridges: Tensor) -> Tensor:
         """(settings, K) pooled over the folds, for (settings, views) ridges."""
-        products = []
-        for path, scatter in zip(self.paths, self._scatters, strict=True):
+
+        def products(path: RidgePath, scatter: Tensor) -> Tensor:
             weights = path.weights(ridges, self._count)
-            where = spans(widths := [own.shape[1] for own in weights])
+            where = spans(widths := [view.shape[1] for view in weights])
             joined = torch.cat(weights, dim=1)
             terms = torch.stack([scatter[:, s] @ joined[:, s] * joined for s in where], dim=3)
-            products.append(torch.stack([own.sum(dim=1) for own in terms.split(widths, 1)], dim=3))
-        return mean_pairwise(torch.stack(products).sum(dim=0))
+            return torch.stack([view.sum(dim=1) for view in terms.split(widths, 1)], dim=3)
+
+        found = in_parallel(products, self.paths, self._scatters, size=self._size)
+        return mean_pairwise(torch.stack(found).sum(dim=0))
 
     def _best(self, ridges: Tensor) -> Tensor:
         batches = ridges.split(max(1, AMPLE_VALUES // self._scatters[0].numel()))
@@ -220,7 +226,8 @@ def _fit(
     """A large view is solved for in its strong directions, and a wide one in its rows' space."""
     sample = rows.ample()
     full, folds = features(sample.take().views), sample.folds()
-    strong = [strong_axes(view, count, sample is not rows) for view in full]
+    cut = partial(strong_axes, n_components=count, is_rough=alike)
+    strong = in_parallel(cut, full, size=full[0].numel())
     spaces = [row_space(v) if axes is None else None for v, axes in zip(full, strong, strict=True)]
 
     def every_block() -> Iterator[list[Tensor]]:
@@ -230,7 +237,7 @@ def _fit(
 
     def bases(blocks: Iterable[Sequence[Tensor]]) -> list[Tensor | None]:
         found = with_partners(strong, full, blocks)
-        return [space if cut is None else cut for space, cut in zip(spaces, found, strict=True)]
+        return [space if axes is None else axes for space, axes in zip(spaces, found, strict=True)]
 
     trains = (folds > 0).nonzero()[:, 0].split(4 * rows.block_rows)
     views = in_bases(full, used := bases([view[block] for view in full] for block in trains))
@@ -275,7 +282,8 @@ def fit_linear(
 
     Args:
         ridges: One a view, as shares of its mean variance; by default cross-validated.
-        alike: Choose one ridge for all views, which takes far fewer solves.
+        alike: Choose one ridge for all views, and solve each large view in its strong directions.
+            That takes far less time.
         fewest: With room for fewer components than this, the views have collapsed.
     """
     fit = _fit(features, rows, n_components, ridges, alike, fewest)

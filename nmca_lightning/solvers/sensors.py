@@ -6,6 +6,7 @@ nothing. Values are laid out (channels, rows).
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -34,6 +35,8 @@ _DEGREES = 8
 # The knots of g span this many deviations of the mixture, either way.
 _REACH = 3.75
 _MAX_ROUNDS = 20
+# The least variance of a mixture's noise, at which single precision still solves for the factors.
+_LEAST_NOISE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -78,23 +81,51 @@ class Sensors:
         precision, residuals, _ = self.linearized(values, mixtures)
         return Posterior(self.factors.loadings, precision, residuals).covariances
 
-    def infer(self, values: Tensor, guesses: Tensor) -> Tensor:
-        """(rank, rows) the likeliest factors, starting from a guess of each cell's mixture."""
+    def rescaled(self, offsets: Tensor, scales: Tensor, dtype: torch.dtype) -> "Sensors":
+        """The model of ``offsets + scales * values``, each (channels, 1), at another precision."""
+        factors = Factors(*[part.to(dtype) for part in vars(self.factors).values()])
+        heights = offsets + scales * self.response.coefficients
+        response = Curves(EvenBasis(self.response.basis.knots.to(dtype)), heights.to(dtype))
+        return Sensors(factors, response, (self.noise * scales.square()).to(dtype))
+
+    @cached_property
+    def _working(self) -> tuple["Sensors", Tensor, Tensor]:
+        """The same model as it is quickest to use, and the offsets and scales of its values."""
+        model, heights = self, self.response.coefficients
         width, rank = self.factors.loadings.shape
-        if rank > width and not torch.compiler.is_exporting():
+        is_eager = not torch.compiler.is_exporting()
+        if rank > width and is_eager:
             # One view of a joint model sees only as many factors as it has channels.
-            axes, seen = torch.linalg.qr(self.factors.loadings.T)
-            fewer = replace(self, factors=replace(self.factors, loadings=seen.T))
-            return axes @ fewer.infer(values, guesses)
-        guesses = guesses.nan_to_num(0).clamp(-2 * _REACH, 2 * _REACH)
-        precision = self.linearized(values, guesses)[0]
+            seen = torch.linalg.qr(self.factors.loadings.T).R.T
+            model = replace(self, factors=replace(self.factors, loadings=seen))
+        scales = 1 / (heights[:, -1:] - heights[:, :1])
+        offsets = -scales * heights[:, heights.shape[1] // 2, None]
+        is_noisy = is_eager and self.factors.noise.min() > 0.99 * _LEAST_NOISE
+        dtype = torch.float32 if is_noisy else torch.float64
+        return model.rescaled(offsets, scales, dtype), offsets, scales
+
+    def infer(self, values: Tensor, guesses: Tensor) -> Tensor:
+        """(channels, rows) the likeliest mixtures, starting from a guess of each."""
+        model, offsets, scales = self._working
+        loadings = model.factors.loadings
+        values = offsets.addcmul(values, scales).to(loadings).contiguous()
+        guesses = guesses.to(loadings).nan_to_num(0).clamp(-2 * _REACH, 2 * _REACH)
+        precision = model.linearized(values, guesses)[0]
         # A guess is the less sure the further out it lies.
         precision = precision / (1 + precision * (guesses / 10).square())
         # Spare channels average out the errors of the guesses, which leaves less to correct.
-        n_steps = min(5, -(-8 * rank // width))
-        return self.refine(
-            values, Posterior(self.factors.loadings, precision, guesses).means, n_steps
-        )
+        n_steps = min(5, -(-8 * loadings.shape[1] // len(loadings)))
+        scores = model.refine(values, Posterior(loadings, precision, guesses).means, n_steps)
+        return (loadings @ scores).double()
+
+    def errors(self, values: Tensor, mixtures: Tensor, weights: Tensor) -> Tensor:
+        """(rows, K, K) the covariance of the inferred ``mixtures``, behind (channels, K) B."""
+        model, offsets, scales = self._working
+        loadings = model.factors.loadings
+        values = offsets.addcmul(values, scales).to(loadings).contiguous()
+        covariances = model.covariances(values, mixtures.to(loadings).contiguous()).double()
+        carried = loadings.T.double() @ weights
+        return torch.einsum("rab,ak->rkb", covariances, carried) @ carried
 
 
 class _Scoring:
@@ -109,7 +140,7 @@ class _Scoring:
         spacings = Marginals(values).quantiles[0].diff()
         self.least = spacings.where(spacings > 0, torch.inf).amin(dim=1, keepdim=True).square() / 12
         self.seen, self.middle = ~values.isnan(), basis.size // 2
-        self.penalty = log_slope_penalty(basis.size - 1, 0, 0.3)
+        self.penalty = log_slope_penalty(basis.size - 1, 0, 0.3).to(values)
 
     def model(self, parameters: Tensor, before: Tensor, after: Tensor) -> Sensors:
         loadings, level, log_slopes = parameters.tensor_split([self.rank, self.rank + 1], dim=1)
@@ -170,7 +201,7 @@ class _Scoring:
             block[:, rank:, rank:] += weighted @ part.mT
             block[:, rank:, :rank] += weighted @ at.scores.T
         blocks[:, :rank, rank:] = blocks[:, rank:, :rank].mT
-        return conjugate_gradients(product, blocks, -gradient)
+        return conjugate_gradients(product, blocks, -gradient).nan_to_num(0)
 
     def noises(self, at: "_Linearization") -> tuple[Tensor, Tensor]:
         """The variances before and after g, each scaled by its squared residuals over those that
@@ -185,7 +216,7 @@ class _Scoring:
             under = (share * expected).sum(dim=1, keepdim=True) + 10
             return (noise * (over / under).clamp(0.1, 10)).clamp_min(1e-10)
 
-        before = updated(before, share)
+        before = updated(before, share).clamp_min(_LEAST_NOISE)
         return before, updated(after, 1 - share).maximum(0.003 * before).maximum(self.least)
 
 
@@ -201,7 +232,8 @@ class _Linearization:
         variances = model.noise + model.factors.noise * self.slopes.square()
         errors = (self.residuals * self.slopes).square() / variances
         cells = ~values.isnan() * variances.log() + (_DEGREES + 1) * (errors / _DEGREES).log1p()
-        self.cost = float(cells.sum() + scores.square().sum() - self.covariances.logdet().sum()) / 2
+        volume = torch.linalg.slogdet(self.covariances).logabsdet.sum()
+        self.cost = float(cells.sum() + scores.square().sum() - volume) / 2
 
 
 def fit_sensors(values: Tensor, guesses: Tensor, factors: Factors, pieces: int) -> Sensors:
@@ -213,6 +245,8 @@ def fit_sensors(values: Tensor, guesses: Tensor, factors: Factors, pieces: int) 
     """
     marginals, rank = Marginals(values), factors.loadings.shape[1]
     values = torch.where(marginals.varies[:, None], marginals.standardise(values), torch.nan)
+    values, guesses = values.float(), guesses.float()
+    factors = Factors(*[part.float() for part in vars(factors).values()])
     reach = torch.full_like(factors.noise, _REACH)
     scoring = _Scoring(values, EvenBasis(evenly(-reach, reach, pieces + 1)), rank)
     log_slopes = Marginals(guesses).slopes_to(Marginals(values), scoring.basis.sites).log()
@@ -222,7 +256,8 @@ def fit_sensors(values: Tensor, guesses: Tensor, factors: Factors, pieces: int) 
     # Noise before g is told from a further source only where channels are to spare.
     share = 0.5 if 3 * rank <= 2 * len(values) else 0.05
     magnified = slopes.pow(-2).nanmean(dim=1, keepdim=True).nan_to_num(1)
-    noises = share * factors.noise, scoring.least.maximum((1 - share) * factors.noise / magnified)
+    after = scoring.least.maximum((1 - share) * factors.noise / magnified)
+    noises = (share * factors.noise).clamp_min(_LEAST_NOISE), after
     scores, rate, best = factors.given(guesses).means, 1.0, None
     for _ in range(_MAX_ROUNDS):
         model = scoring.model(parameters, *noises)
@@ -237,9 +272,4 @@ def fit_sensors(values: Tensor, guesses: Tensor, factors: Factors, pieces: int) 
         parameters = parameters + step
         noises, scores = scoring.noises(at), at.scores
     assert best is not None
-    model = best.model
-    response = replace(
-        model.response,
-        coefficients=marginals.means + marginals.deviations * model.response.coefficients,
-    )
-    return Sensors(model.factors, response, model.noise * marginals.deviations.square())
+    return best.model.rescaled(marginals.means, marginals.deviations, torch.float64)

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from nmca_lightning._numerics.budgets import FEW_ROWS
 from nmca_lightning._numerics.linalg import leading_axes, leading_eigenvectors, principal_axes
 from nmca_lightning._numerics.moments import without_gaps
 
 RANK = 128
 # Rows or channels up to which a view is solved for in full.
-_FULL_RANK = 5 * RANK
+FULL_RANK = 5 * RANK
 # A view is cut if its last strong direction lies this near the Marchenko-Pastur edge of the rest:
 # noise reaches 0.8 of it, and a mixture of many sources passes 1. If the rest is a slight share of
 # the variance it may be what a distortion adds, which reaches 1.3.
@@ -35,16 +36,17 @@ def row_space(view: Tensor) -> Tensor | None:
     return filled.T @ (axes * variances.rsqrt())
 
 
-def strong_axes(view: Tensor, n_components: int, is_sample: bool) -> Tensor | None:
+def strong_axes(view: Tensor, n_components: int, is_rough: bool) -> Tensor | None:
     """(width, rank) the leading principal axes of a large view; None if it is to be kept whole.
 
-    CCA can find a component among faint directions, so those go only if they look like noise.
+    CCA can find a component among faint directions, so those go only if they look like noise, or
+    if the whole problem would take minutes.
 
     Args:
-        is_sample: The view has more rows than these, so their span would not be exact either.
+        is_rough: Cut it whatever they look like, as in a trial.
     """
     (n_rows, width), rank = view.shape, max(RANK, 2 * n_components)
-    if min(n_rows, width) <= max(_FULL_RANK, 2 * rank):
+    if min(n_rows, width) <= max(FULL_RANK, 2 * rank):
         return None
     filled = without_gaps(view)
     squares, axes = leading_axes(filled.float(), rank, n_iter=1)
@@ -53,7 +55,7 @@ def strong_axes(view: Tensor, n_components: int, is_sample: bool) -> Tensor | No
     # Marchenko and Pastur's edge. The floor is the rounding error of single precision.
     edge = rest * (n_rows**0.5 + width**0.5) ** 2 / (n_rows * (width - rank)) + 1e-6 * squares[0]
     is_flat = squares[-1] < edge * (_NEARLY_FLAT if rest < _SLIGHT_REST * total else _FLAT)
-    return axes if is_flat or (is_sample and width > n_rows) else None
+    return axes if is_flat or is_rough or min(n_rows, width) >= FEW_ROWS else None
 
 
 def with_partners(

@@ -68,7 +68,7 @@ def rows_present(view: View, allow_missing: bool = True) -> np.ndarray:
         flat = block.reshape(len(block), -1)
         wrong = np.isinf(flat) if allow_missing else ~np.isfinite(flat)
         if wrong.any():
-            row, column = np.argwhere(wrong)[0]
+            row, column = np.argwhere(wrong)[0].tolist()
             raise InputError(
                 f"{view.origin} holds {'' if allow_missing else 'NaN or '}infinite values, the "
                 f"first in row {view.row_ids[start + row]}, column {view.channel(column)!r}"
@@ -80,7 +80,7 @@ def rows_present(view: View, allow_missing: bool = True) -> np.ndarray:
     if n_present < len(view):
         notify(f"{view.origin} is missing in {len(view) - n_present} of its {len(view)} rows")
     if gaps.any():
-        worst = np.argsort(-gaps, kind="stable")[: min(3, np.count_nonzero(gaps))]
+        worst = np.argsort(-gaps, kind="stable")[: min(3, np.count_nonzero(gaps))].tolist()
         counts = ", ".join(f"{some([view.channel(c)])} ({gaps[c]})" for c in worst)
         notify(
             f"{view.origin} has {gaps.sum()} gaps in {n_present * len(gaps)} values, most in "

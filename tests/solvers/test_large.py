@@ -37,7 +37,7 @@ def fit(views, model="cca", k=2):
 @pytest.fixture
 def low_rank(monkeypatch):
     monkeypatch.setattr(subspace, "RANK", 24)
-    monkeypatch.setattr(subspace, "_FULL_RANK", 100)
+    monkeypatch.setattr(subspace, "FULL_RANK", 100)
 
 
 @pytest.mark.parametrize("partner", [10, 300])
@@ -53,7 +53,7 @@ def test_strong_directions_do_as_well_as_all(partner, strength, low_rank):
     train, fresh = [view[:700] for view in views], [view[700:] for view in views]
     assert subspace.strong_axes(torch.from_numpy(train[0]), 2, False) is not None
     cut = fit(train).score(fresh)
-    with mock.patch.object(subspace, "_FULL_RANK", 10_000):
+    with mock.patch.object(subspace, "FULL_RANK", 10_000):
         assert cut > fit(train).score(fresh) - 0.01
 
 

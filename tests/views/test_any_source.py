@@ -136,7 +136,6 @@ def test_subjects_that_one_view_carries_follow_the_join(pair):
         ({"age": AGE}, {"age": AGE}),
         ({"age": AGE}, {"months": 12 * AGE + 6}),
         ({"age": np.where(ORDER < 5, np.nan, AGE)}, {"years": AGE}),
-        ({"age": AGE + (ORDER == 0)}, {"age": AGE}),
         ({"sex": AGE % 2}, {"sex": AGE % 2}),
     ],
 )

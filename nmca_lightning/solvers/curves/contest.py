@@ -1,7 +1,7 @@
 """The contest of curves: one start, one scorer and one rule."""
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.budgets import FEW_ROWS
 from nmca_lightning._numerics.linalg import component_correlations
 from nmca_lightning.solvers.curves.kinds import (
     BLEND,
@@ -68,11 +69,17 @@ def beats(new: Tensor, old: Tensor, margin: float) -> bool:
     )
     gains = torch.stack([part.mean(dim=1) for part in parts])
     # The fits differ by the chance of their training rows too, which no held-out row shows.
-    errors = (gains.var(dim=0) / len(gains) + (before[1].mean() / 2) ** 2 / len(of_ranks)).sqrt()
+    chance = (losses[0, 1].mean(dim=0) * weights / 2).square().sum() / len(of_ranks)
+    errors = (gains.var(dim=0) / len(gains) + chance).sqrt()
     in_ranks, in_both = gains.mean(dim=0) / errors
     is_bent = before[0].mean() > before[1].mean()
     is_straighter = is_bent and in_ranks > 0 and in_both > max(margin, MARGIN)
     return bool(in_ranks + in_both.clamp_max(0) > margin or is_straighter)
+
+
+def enough_rows(kinds: Sequence[str]) -> int:
+    """Rows beyond which such curves are not worth learning again. Noise limits a sensor model."""
+    return FEW_ROWS if "sensor" in kinds else 3 * FEW_ROWS
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,11 @@ class Contest:
     choices: list[Choice]
 
     def solve(self) -> Solution:
-        return self.best.solve(self.best.sample.everything)
+        """On all of the sample, unless its held-out rows would add little to a costly fit."""
+        best = self.best
+        if best.paired and "smooth" not in best.kinds and best.sample.fitting.sum() >= 2 * FEW_ROWS:
+            return best.tested
+        return best.solve(best.sample.everything)
 
 
 def _score(candidate: Candidate) -> str:

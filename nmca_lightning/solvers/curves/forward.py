@@ -1,7 +1,7 @@
 """Curves from a forward model of noisy sensors: one for each view, or one for all views."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from nmca_lightning._numerics.budgets import FEW_ROWS
 from nmca_lightning._numerics.moments import present, spans
 from nmca_lightning._numerics.splines import side_by_side
+from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning.solvers.curves import fine
 from nmca_lightning.solvers.curves.linearizer import NO_RATES, Linearizer, linearize
 from nmca_lightning.solvers.curves.sample import (
@@ -31,22 +32,21 @@ _WEAK_GAIN = 0.025
 # Channels in all, up to which the views may get one model together.
 _JOINT_WIDTH = 56
 
+# Some (channels, rows) of a view, their normal scores, and the factors of those.
+Sources = tuple[Tensor, Tensor, Factors]
+
 
 def _linearizer(values: Tensor, guesses: Tensor, sensors: Sensors) -> Linearizer:
     """That of a model which was fitted to (channels, rows) values from these ``guesses``."""
-    marginals, mixtures = (
-        Marginals(values),
-        sensors.factors.loadings @ sensors.infer(values, guesses),
-    )
+    marginals, mixtures = Marginals(values), sensors.infer(values, guesses)
     # The inverse of g would blow noise up where g is flat; matching quantiles does not.
     target = Marginals(torch.where(values.isnan(), torch.nan, mixtures))
     curves = marginals.matching(sensors.response.basis.size, target)
     return Linearizer(NO_RATES, curves.only(marginals.varies), sensors.factors, sensors)
 
 
-def _few_sources(view: Tensor, fewest: int) -> tuple[Tensor, Tensor, Factors] | None:
-    """Some (channels, rows) of a view, their normal scores, and the factors of those, if a clear
-    number of factors is enough. There are at least ``fewest``: one for each component."""
+def _few_sources(view: Tensor, fewest: int) -> Sources | None:
+    """None unless a clear number of factors is enough. There are at least ``fewest``."""
     view = view[present(view)]
     if len(view) < FEWEST_COMPLETE or (most := 2 * view.shape[1] // 3) < max(4, fewest):
         return None
@@ -72,9 +72,11 @@ def _few_sources(view: Tensor, fewest: int) -> tuple[Tensor, Tensor, Factors] | 
     return values.values, guesses, factors.leading(max(rank, fewest))
 
 
-def _sources(sample: Sample) -> list[tuple[Tensor, Tensor, Factors] | None]:
+def _sources(sample: Sample) -> list[Sources | None]:
     if sample.sources is None:
-        sample.sources = [_few_sources(view, sample.count) for view in sample.views]
+        sample.sources = in_parallel(
+            partial(_few_sources, fewest=sample.count), sample.views, size=sample.view_size
+        )
     return sample.sources
 
 
@@ -87,14 +89,13 @@ def each_view_refusal(sample: Sample, _: Candidate) -> str | None:
 def each_view(sample: Sample, start: Candidate) -> Candidate:
     """A model of each view that has few sources. The others keep their curves."""
 
+    def of_view(found: Sources | None, kept: Linearizer) -> Linearizer:
+        return _linearizer(*found[:2], fit_sensors(*found, pieces=12)) if found else kept
+
     @cache
     def solve() -> Solution:
-        return Solution(
-            [
-                _linearizer(*found[:2], fit_sensors(*found, pieces=12)) if found else kept
-                for found, kept in zip(_sources(sample), start.tested.linearizers, strict=True)
-            ]
-        )
+        starts = start.tested.linearizers
+        return Solution(in_parallel(of_view, _sources(sample), starts, size=sample.view_size))
 
     kinds = [
         "sensor" if found else kind

@@ -25,6 +25,8 @@ from nmca_lightning._numerics.splines import Basis, Curves, growth
 # Coefficients up to which a Cholesky factor is quicker than conjugate gradients.
 _DIRECT_LIMIT = 1200
 _MAX_MOVES = 15
+# A ridge of this size covers the rounding error of products in single precision.
+_SINGLE_RIDGE = 1e-4
 
 
 class Score(NamedTuple):
@@ -110,10 +112,10 @@ class Disagreement:
         outside = (values < basis.knots[:, :1]) | (values > basis.knots[:, -1:])
         kept = (weights > 0) & ~outside.any(dim=0)
         moments = ViewMoments([width * n_steps for width in widths])
-        for block, own in zip(
-            values[:, kept].split(1024, 1), weights[kept].double().split(1024), strict=True
-        ):
-            moments.add([p.flatten(0, 1).T for p in basis.isplines(block).split(list(widths))], own)
+        dtype = torch.float32 if ridges.min() >= _SINGLE_RIDGE else torch.float64
+        for rows in kept.nonzero()[:, 0].split(1024):
+            splines = basis.isplines(values[:, rows]).to(dtype).split(list(widths))
+            moments.add([view.flatten(0, 1).T for view in splines], weights[rows].double())
         self.basis, self.count = basis, moments.count
         self.means = torch.cat(moments.means()).view(n_channels, n_steps)
         self.form = moments.covariance().div_(1 - len(widths))
@@ -123,9 +125,9 @@ class Disagreement:
         self.own = _blocks(self.form, n_channels) + 1e-13 * torch.eye(n_steps).double()
         _blocks(self.form, n_channels).copy_(self.own * (1 + ridges[:, None, None]))
         # Each step's share of the rows: half that of the B-spline on either side.
-        splines = -pad(pad(self.means, (1, 0), value=1), (0, 1)).diff()
-        splines[:, 1:-1] /= 2
-        self.shares = (splines[:, 1:] + splines[:, :-1]).clamp_min(0)
+        masses = -pad(pad(self.means, (1, 0), value=1), (0, 1)).diff()
+        masses[:, 1:-1] /= 2
+        self.shares = (masses[:, 1:] + masses[:, :-1]).clamp_min(0)
 
 
 class _Point(NamedTuple):

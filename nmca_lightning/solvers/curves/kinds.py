@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nmca_lightning._numerics.budgets import QUICK_VALUES
 from nmca_lightning._numerics.splines import Basis, Curves
+from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning.solvers.curves import fine, forward, smooth, windows
 from nmca_lightning.solvers.curves.linearizer import NO_RATES, Linearizer, by_channel, compress
 from nmca_lightning.solvers.curves.sample import Candidate, Sample, Solution
@@ -129,11 +130,15 @@ def _joint_margin(_: Sample, best: Candidate) -> float:
 
 def fixed(sample: Sample, shapes: Sequence[Shape]) -> Candidate:
     """These shapes, one a view. In the end they get more rows, so that rare channels show."""
-    on_sample = cache(lambda: Solution(list(map(Shape.fit, shapes, sample.views))))
+
+    def fit(views: Sequence[Tensor]) -> Solution:
+        return Solution(in_parallel(Shape.fit, shapes, views, size=sample.view_size))
+
+    on_sample = cache(lambda: fit(sample.views))
 
     def solve(rows: Tensor) -> Solution:
         if rows.all() and sample.rows.count < (ample := sample.whole.ample()).count:
-            return Solution(list(map(Shape.fit, shapes, ample.take().views)))
+            return fit(ample.take().views)
         return on_sample()
 
     return Candidate(sample, [shape.name for shape in shapes], solve)

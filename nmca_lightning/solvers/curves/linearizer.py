@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import call
 
 import torch
 from torch import Tensor
 
 from nmca_lightning._numerics.moments import blank_missing, by_blocks, may_have_gaps
 from nmca_lightning._numerics.splines import Curves
+from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning.solvers.factors import Factors, fit_cell_factors
 from nmca_lightning.solvers.sensors import Sensors
 
@@ -79,23 +81,20 @@ class Linearizer:
             return self.factors.fill(self.heights(view)).T
 
         def infer(rows: Tensor) -> Tensor:
-            return sensors.infer(rows.T.double().contiguous(), self.heights(rows)).T
+            return sensors.infer(rows.T, self.heights(rows)).T
 
-        return by_blocks(infer, view) @ self.factors.loadings.T
+        return by_blocks(infer, view)
 
     def errors(self, view: Tensor, estimate: Tensor, weights: Tensor) -> Tensor:
         """(rows or 1, K, K) the covariance of that ``estimate``'s error, behind (cells, K) B."""
         if (sensors := self.sensors) is None:
             values = self.heights(view) if may_have_gaps(view) else view.flatten(1).T
             return self.factors.fill_errors(values, weights)
-        carried = self.factors.loadings.T @ weights
-
-        def of_rows(rows: Tensor) -> Tensor:
-            return carried.T @ sensors.covariances(*rows.T.contiguous().chunk(2)) @ carried
-
-        return by_blocks(of_rows, torch.cat([view.double(), estimate], dim=1))
+        both = torch.cat([view.double(), estimate], dim=1)
+        return by_blocks(lambda rows: sensors.errors(*rows.T.chunk(2), weights), both)
 
 
 def linearize(linearizers: Sequence[Linearizer], views: Sequence[Tensor]) -> list[Tensor]:
     """Each view through its linearizer; NaN in the rows that lack it."""
-    return [blank_missing(step(view), view) for step, view in zip(linearizers, views, strict=True)]
+    found = in_parallel(call, linearizers, views, size=views[0].numel())
+    return list(map(blank_missing, found, views))

@@ -94,6 +94,7 @@ class Sample:
         count: The components that curves are learned from.
         is_guess: Whether that number is not the user's.
         widths: Each view's channels. In a window of time, a channel has one curve at all its lags.
+        view_size: The mean number of values in a view.
         fitting, everything: (rows,) masks without and with the held-out rows.
         fine, sources: Work that more than one step of the contest needs, once it is done.
     """
@@ -102,6 +103,7 @@ class Sample:
         self.whole, self.rows, self.progress = rows, rows.quick(), progress
         self.views: list[Tensor] = self.rows.take().views
         self.widths = [view.shape[1] for view in self.views]
+        self.view_size = self.rows.count * self.rows.row_values // len(self.views)
         self.has_windows = any(view.ndim > 2 for view in self.views)
         # Curves are learned from components that every view can hold.
         self.count = min(count or MOST_COMPONENTS, *(view[0].numel() for view in self.views))
