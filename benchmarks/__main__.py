@@ -12,6 +12,7 @@ TOPICS = {
     "accuracy": "error against known sources, and held-out correlation on real data",
     "evidence": "false findings, power and the choice of K",
     "results": "variance explained, sparse weights, intervals and scikit-learn's checks",
+    "answers": "outcomes, imputation and blinks on real data, beside their peers",
     "isa": "Independent Subspace Analysis",
     "speed": "steps, fits and predictions beside their peers",
     "recordings": "time lags and the removal of components, beside meegkit and MNE",

@@ -170,6 +170,16 @@ def designs(cases: int = 50, only: tuple[str, ...] = (), model: str = "spline", 
         row(name, np.count_nonzero(counts), counts.count(1), *np.quantile(distances, [0.5, 0.9]))
 
 
+def pooling(cases: int = 400, seed: int = 1000):
+    """By how much the standard error of pooled folds must grow for a level of 5%: the 95th
+    percentile of ridge CCA's held-out correlation on unrelated views, over that of one set."""
+    heading("Rows", "Channels", "Factor")
+    for n_rows, width in [(100, 1), (100, 5), (300, 5), (300, 30)]:
+        draws = np.random.default_rng([seed, n_rows, width]).normal(size=(cases, 2, n_rows, width))
+        found = [auto(list(views), "cca").evidence_.correlations[0] for views in draws]
+        row(n_rows, width, np.quantile(found, 0.95) * n_rows**0.5 / 1.645)
+
+
 def mixed_sharing(rng):
     """Three to six views, and which of them share each of one to four sources."""
     n_views, count, n_rows = rng.integers(3, 7), rng.integers(1, 5), 400
@@ -351,4 +361,16 @@ def cost(most_rows: int = 100_000, seed: int = 1000):
             row(title, *(timed(fit.fit, views)[1] for fit in fits))
 
 
-COMMANDS = [unrelated, designs, random_studies, sharing, power, planted, studies, real, air, cost]
+COMMANDS = [
+    unrelated,
+    pooling,
+    designs,
+    random_studies,
+    sharing,
+    power,
+    planted,
+    studies,
+    real,
+    air,
+    cost,
+]

@@ -18,6 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.common import heading, mean_correlation, row, scratch, timed
+from benchmarks.losses import losses, write_mnist
 from benchmarks.peers import DeepPeer, StepClock, peer_grids
 from benchmarks.search import search
 from nmca_lightning import models, read_views
@@ -129,18 +130,6 @@ def clustering(root: Path, splits: int = 3, sets: tuple[str, ...] = tuple(LABELS
                 )
         for model, rows in results.items():
             row(name, model, *np.mean(rows, axis=0))
-
-
-def write_mnist(table: np.ndarray, root: Path) -> None:
-    """Lay out (images, 785) pixels and labels as MNIST's files; every fifth is a test image."""
-    folder = root / "MNIST" / "raw"
-    folder.mkdir(parents=True)
-    is_test = np.arange(len(table)) % 5 == 4
-    for part, rows in (("train", table[~is_test]), ("t10k", table[is_test])):
-        arrays = {"images-idx3": rows[:, :-1].reshape(-1, 28, 28), "labels-idx1": rows[:, -1]}
-        for name, array in arrays.items():
-            header = np.array([0x800 + array.ndim, *array.shape], ">i4").tobytes()
-            (folder / f"{part}-{name}-ubyte").write_bytes(header + array.astype("u1").tobytes())
 
 
 def accuracies(name, data, trainer):
@@ -320,4 +309,4 @@ def loaders(seeds: int = 3, steps: int = 400):
         row(route, np.mean(scores), np.std(scores, ddof=1))
 
 
-COMMANDS = [search, updates, loaders, deep, clustering, mnist, processes, kills]
+COMMANDS = [losses, search, updates, loaders, deep, clustering, mnist, processes, kills]

@@ -82,7 +82,7 @@ PAIRS: dict[str, Callable[[Path], Pair]] = {
 }
 
 
-def _logarithms(train: np.ndarray, every: np.ndarray) -> np.ndarray:
+def logarithms(train: np.ndarray, every: np.ndarray) -> np.ndarray:
     """Median filling, no channel that is 0 in nine rows of ten, log1p, and unit variance."""
     medians = np.nan_to_num(pd.DataFrame(train).median().to_numpy())
     train, every = (np.where(np.isnan(x), medians, x) for x in (train, every))
@@ -113,7 +113,7 @@ def _ridge_cca(views: Views, train: np.ndarray, shares: list[float]) -> list[Vie
 
 
 def by_hand(views: Views, train: np.ndarray, subjects: np.ndarray) -> Views:
-    views = [_logarithms(view[train], view) for view in views]
+    views = [logarithms(view[train], view) for view in views]
     shares = [0.003, 0.03, 0.1, 0.3, 1, 3, 30]
     totals = np.zeros(len(shares))
     folds = GroupKFold(4, shuffle=True, random_state=1).split(train, groups=subjects[train])

@@ -18,17 +18,19 @@ from nmca_lightning._data.rows import Rows, Views, in_float64
 from nmca_lightning._data.viewset import ViewSet, component_names
 from nmca_lightning._estimator.annotated import find_homes, write_back
 from nmca_lightning._estimator.columns import split_table
+from nmca_lightning._inspection.outcome import decide
 from nmca_lightning._inspection.prediction import predict_view, view_number
 from nmca_lightning._inspection.removal import remove_components
 from nmca_lightning._inspection.responses import response_functions
 from nmca_lightning._inspection.variance import private_components
-from nmca_lightning._numerics.columns import Arrays
+from nmca_lightning._notices import notify
+from nmca_lightning._numerics.columns import Arrays, known_mean
 from nmca_lightning._numerics.linalg import component_correlations
 from nmca_lightning._numerics.threads import one_thread_each
 from nmca_lightning._pipeline.solved import Solver
 from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning._predictor.record import check_shapes
-from nmca_lightning._readers.meeg import recordings_as_fitted
+from nmca_lightning._readers.meeg import read_recordings, recordings_as_fitted
 from nmca_lightning.errors import InputError, explaining_memory
 from nmca_lightning.progress import Progress
 from nmca_lightning.views.alignment import align_views
@@ -36,9 +38,19 @@ from nmca_lightning.views.annotated import is_annotated, unpack
 from nmca_lightning.views.covariates import covariate_columns
 from nmca_lightning.views.frames import as_frame
 from nmca_lightning.views.gather import PairedViews, is_mne
+from nmca_lightning.views.trials import joined_trials
 
 if TYPE_CHECKING:
     from nmca_lightning.models import MultiviewModel
+
+
+# A cohort of this many rows is called shifted if a component's mean lies a deviation from 0.
+_COHORT = 20
+
+
+def as_data(views: Any) -> Any:
+    """A DataModule's ``data``, and anything else as it is."""
+    return views.data if hasattr(views, "train_dataloader") else views
 
 
 class FittedComponents(TransformerMixin, BaseEstimator):
@@ -67,6 +79,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
     _parts: list[Arrays]
     _removal: Arrays | None
     _prediction: Arrays | None
+    _outcome: Arrays | None
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_prediction")
@@ -90,13 +103,16 @@ class FittedComponents(TransformerMixin, BaseEstimator):
 
     def _unpack(self, given: Any, groups: Any, covariates: Any, is_fit: bool = False) -> Any:
         """A list of views, and the values of any groups and covariates that were given by name."""
-        if isinstance(given, ViewSet):
+        if isinstance(given := as_data(given), ViewSet):
             return PairedViews(without_lags(given)), groups, covariates
         if self.columns is not None:
             return split_table(self, given, groups, covariates, is_fit)
-        if not is_fit and isinstance(given, list) and any(map(is_mne, given)):
+        if is_mne(given) or (isinstance(given, list) and any(map(is_mne, given))):
+            if is_fit or not self.__sklearn_is_fitted__():
+                return PairedViews(read_recordings(given).data), groups, covariates
             record = self._predictor.record
             return recordings_as_fitted(given, record.names, record.channels), groups, covariates
+        given, groups = joined_trials(given, groups)
         views, _, groups, covariates = unpack(given, None, groups, covariates)
         return views, groups, covariates
 
@@ -168,12 +184,28 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         """
         if self.columns is not None:
             return self.shared(views, covariates, groups)
-        return self._apply(self._fitted(), self._aligned(views, covariates, groups))
+        found = self._apply(self._fitted(), data := self._aligned(views, covariates, groups))
+        for components in (view for view in found if view is not None):
+            self._note_shift(components, data)
+        return found
 
     def shared(self, views: Any, covariates: Any = None, groups: Any = None) -> np.ndarray:
         """(rows, K) the best estimate from the views given, weighed by their reliability."""
         data = self._aligned(views, covariates, groups)
-        return self._apply(lambda block: [self._predictor.shared(block)], data)[0]
+        found = self._apply(lambda block: [self._predictor.shared(block)], data)[0]
+        self._note_shift(found, data)
+        return found
+
+    def _note_shift(self, components: Any, data: ViewSet) -> None:
+        """A stretch of a recording may well lie to one side."""
+        means = known_mean(np.asarray(components))
+        if len(data) >= _COHORT and not (data.rate or data.lags) and np.any(np.abs(means) > 1):
+            k = int(np.abs(means).argmax())
+            notify(
+                f"These rows are shifted as a whole: component {k + 1} lies {means[k]:+.1f} "
+                "deviations from the training rows. If that is a batch effect, fit to both cohorts "
+                "with the cohort as a covariate"
+            )
 
     def private(self, views: Any, covariates: Any = None, groups: Any = None) -> list[Any]:
         """For each view, (rows, R): its strongest components that no other view shares."""
@@ -200,11 +232,21 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         return self._apply(self._predictor.linearize, data, self._predictor.record.channels)
 
     def remove(
-        self, views: Any, components: Sequence[int], covariates: Any = None, groups: Any = None
+        self,
+        views: Any,
+        components: Sequence[int],
+        covariates: Any = None,
+        groups: Any = None,
+        above: float = 0,
     ) -> list[Any]:
         """Each view in its own units, as if these components, counted from 0, stayed at their
         medians. They are estimated from all the views given. If their channels are not those of
-        the fit, in its order, the results are data frames that name them."""
+        the fit, in its order, the results are data frames that name them.
+
+        Args:
+            above: Remove a component only where it stands out by about this many robust
+                deviations, as blinks do.
+        """
         model, count = self._fitted(), self.n_components_
         chosen = sorted(set(np.ravel(components).tolist()), key=str)
         if not all(type(k) is int and 0 <= k < count for k in chosen):
@@ -215,7 +257,7 @@ class FittedComponents(TransformerMixin, BaseEstimator):
             raise InputError("remove needs a fit with components, predictor=True and no depth")
         data = self._aligned(views, covariates, groups)
         own = self._apply(model, replace(data, joined=False))
-        found = remove_components(self._removal, model, data.views, own, chosen)
+        found = remove_components(self._removal, model, data.views, own, chosen, above)
         data = replace(data, joined=data.joined or data.rematched)
         return self._labelled(found, data, model.record.channels)
 
@@ -241,6 +283,55 @@ class FittedComponents(TransformerMixin, BaseEstimator):
         )
         titles = [model.record.channels[index]]
         return self._apply(lambda block: [predict_view(fit, model, block, index)], data, titles)[0]
+
+    def _regressions(self, method: str) -> list[Arrays | None]:
+        names, fit = self._fitted().record.names, self._prediction
+        if fit is None or fit["routes"][0]["is_raw"]:
+            raise InputError(f"{method} needs a fit of this release, with predictor=True")
+        return [fit["routes"][0]["regressions"].get(index) for index in range(len(names))]
+
+    @property
+    def prediction_scores_(self) -> list[pd.Series]:
+        """For each view, each linearized channel's held-out R² from the other views."""
+        try:
+            pairs = zip(self._regressions("prediction_scores_"), self.loadings_, strict=True)
+        except InputError as error:
+            raise AttributeError(str(error)) from None
+        return [pd.Series(fit["scores"] if fit else np.nan, table.index) for fit, table in pairs]
+
+    def impute(self, views: Any, covariates: Any = None, groups: Any = None) -> list[Any]:
+        """Each view with its missing cells and rows filled in, from the rest of the row in all
+        views. Observed cells stay as they are, and a view that is None is predicted whole."""
+        regressions, fit, model = self._regressions("impute"), self._prediction, self._predictor
+        assert fit is not None
+        data = self._aligned(views, covariates, groups)
+        if data.lags:
+            raise InputError("impute takes no lags; predict_view gives such a view's windows")
+
+        def impute(block: Any) -> list[Any]:
+            return [predict_view(fit, model, block, n, True) for n in range(len(regressions))]
+
+        data = replace(data, joined=data.joined or data.rematched)
+        return self._apply(impute, data, model.record.channels)
+
+    @property
+    def outcome_score_(self) -> float:
+        """The held-out balanced accuracy of ``predict_outcome`` or, for numbers, its R²."""
+        if not (outcome := getattr(self, "_outcome", None)):
+            raise AttributeError("outcome_score_ needs a fit with an outcome")
+        return outcome["score"]
+
+    def predict_outcome(self, views: Any, covariates: Any = None, groups: Any = None) -> Any:
+        """(rows,) the classes or numbers of the fit's ``outcome``, from the views that are given.
+        Every class is taken to be equally likely beforehand."""
+        model = self._fitted()
+        if (fit := self._outcome) is None:
+            raise InputError("predict_outcome needs a fit with an outcome")
+        data = self._aligned(views, covariates, groups)
+        (found,) = self._apply(lambda block: [decide(fit, model, self._parts, block)], data)
+        if fit["classes"] is not None:
+            found = pd.Series(fit["classes"]).reindex(found).to_numpy()
+        return pd.Series(found, pd.Index(data.row_ids, name="id")) if data.joined else found
 
     def score(self, views: Any, y: Any = None, covariates: Any = None, groups: Any = None) -> float:
         """The correlation between views, averaged over components and pairs; 0 if K is 0."""

@@ -17,8 +17,9 @@ from nmca_lightning._data.lags import Lags, with_lags
 from nmca_lightning._data.rows import Rows, in_float64, paired_rows
 from nmca_lightning._data.viewset import ViewSet, component_names
 from nmca_lightning._design.search import CV
-from nmca_lightning._estimator.applying import FittedComponents
+from nmca_lightning._estimator.applying import FittedComponents, as_data
 from nmca_lightning._estimator.saving import load_fit, save_fit
+from nmca_lightning._inspection.outcome import fit_outcome
 from nmca_lightning._inspection.prediction import fit_prediction
 from nmca_lightning._inspection.removal import fit_removal
 from nmca_lightning._inspection.resampling import resample_channels
@@ -99,9 +100,9 @@ class SharedComponents(FittedComponents):
     Args:
         n_components: K, or ``"auto"`` for as many as hold on held-out rows, which may be none.
             By default half the narrowest view's width, and at most 10.
-        model: "spline", "nmca", "dcca", "dccae", "dgcca", "cca", "kcca", "pca", an installed
-            model's name, or a class of your own. "auto" is "spline" or "kcca", whichever held-out
-            rows prefer.
+        model: "spline", "nmca", "dcca", "dccae", "dgcca", "dcca-ey", "infonce", "vicreg", "cca",
+            "kcca", "pca", an installed model's name, or a class of your own. "auto" is "spline" or
+            "kcca", whichever held-out rows prefer.
         random_state: Fixes a trained model's validation rows, weights and batches. Solved models
             use no randomness.
         model_options: Further arguments of the model's class, such as ``{"encoder": "mlp"}``.
@@ -213,16 +214,25 @@ class SharedComponents(FittedComponents):
         trainer = place | (self.trainer_options or {})
         return ModuleLearner(model_class(self.model), seed, options, trainer)
 
-    def fit(self, views: Any, y: Any = None, groups: Any = None, covariates: Any = None) -> Self:
+    def fit(
+        self,
+        views: Any,
+        y: Any = None,
+        groups: Any = None,
+        covariates: Any = None,
+        outcome: Any = None,
+    ) -> Self:
         """Fit to ``views``.
 
         Args:
             groups: (rows,) each row's subject or trial. Rows of one group are held out together.
             covariates: A data frame or array of what is to be removed, such as age and site.
                 Either may also name columns of the table, or of ``obs``.
+            outcome: (rows,) classes or numbers for ``predict_outcome``; some may be missing. The
+                components and their p-values never see it.
         """
         if y is not None and self.columns is None:
-            raise InputError("A fit takes no y. Pass subjects or trials by name, as groups=...")
+            raise InputError("A fit takes no y. Pass it by name, as groups=... or outcome=...")
         if isinstance(self.n_components, str) and self.n_components != "auto":
             raise InputError(
                 f"n_components must be a positive whole number or 'auto', not {self.n_components!r}"
@@ -241,7 +251,11 @@ class SharedComponents(FittedComponents):
             config_context(transform_output="default"),
             one_thread_each() if self.model in SOLVERS else nullcontext(),
         ):
-            self._fit(self.paired(views, groups, covariates, is_fit=True))
+            data = self.paired(views, groups, covariates, is_fit=True, labels=outcome)
+            if outcome is None:
+                self._fit(data, None)
+            else:
+                self._fit(replace(data, labels=None), data.labels)
         return self
 
     def fit_transform(
@@ -250,16 +264,22 @@ class SharedComponents(FittedComponents):
         return self.fit(views, y, groups, covariates).transform(views, covariates, groups)
 
     def paired(
-        self, views: Any, groups: Any = None, covariates: Any = None, is_fit: bool = False
+        self,
+        views: Any,
+        groups: Any = None,
+        covariates: Any = None,
+        is_fit: bool = False,
+        labels: Any = None,
     ) -> ViewSet:
         """The checked and joined training data, from the arguments of ``fit``."""
+        views = as_data(views)
         lags = views.lags if self.lags is None and isinstance(views, ViewSet) else self.lags
         views, groups, covariates = self._unpack(views, groups, covariates, is_fit)
-        data = pair_views(views, groups=groups, min_views=1, covariates=covariates)
+        data = pair_views(views, labels=labels, groups=groups, min_views=1, covariates=covariates)
         data = with_lags(data, lags)
         return replace(data, depth=_depths(self.depth, data.names))
 
-    def _fit(self, data: ViewSet) -> None:
+    def _fit(self, data: ViewSet, outcome: np.ndarray | None) -> None:
         widths = [int(np.prod(shape)) for shape in data.shapes]
         wanted = self.n_components
         wanted = (
@@ -301,6 +321,7 @@ class SharedComponents(FittedComponents):
             if all(data.channels):
                 self.feature_names_in_ = [np.array(names, dtype=object) for names in data.channels]
         self._describe(found)
+        self._outcome = None if outcome is None else fit_outcome(model, self._parts, rows, outcome)
         self._prediction = fit_prediction(model, rows) if self.predictor else None
         model.tabulate(None)
 

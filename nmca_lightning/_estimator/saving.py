@@ -48,6 +48,7 @@ def save_fit(fit: FittedComponents, path: str | Path) -> None:
         "parts": fit._parts,
         "removal": fit._removal,
         "prediction": fit._prediction,
+        "outcome": fit._outcome,
     }
     write_checkpoint(
         {**header(name, arguments), "state_dict": state, "estimator": encode(entries)}, path
@@ -96,6 +97,7 @@ def load_fit(
         results["evidence_"] = results["evidence_"] and Evidence(**results["evidence_"])
         fit.__dict__.update(settings | results)
         fit._had_groups, fit._parts = entries["had_groups"], entries["parts"]
+        fit._outcome = entries["outcome"]
         fit._removal, fit._prediction = entries["removal"], entries["prediction"]
     except InputError:
         raise

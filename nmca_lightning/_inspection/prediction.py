@@ -1,11 +1,14 @@
 """One view, in its own units, from the others.
 
-Ridge regression maps the others' linearized channels to the target's, and a fitted link leads back
-to its units. Each channel blends that route with ridge regression on the raw channels. Penalties
-and blends are cross-validated, and a prediction stays within its channel's training range.
+Ridge regression maps the other views' linearized channels to the target's, and the inverse of each
+channel's curve leads back to its units. Amounts are predicted as logarithms. Either gives a
+skewed channel's typical value, not its mean.
+
+A prediction is a sum over such *routes*. A fit makes one, and a file of format 2 holds a second
+that reads the raw channels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,20 +23,22 @@ from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning._predictor.adjustment import covariate_terms
 from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning.errors import InputError
+from nmca_lightning.solvers.factors import MAX_RANK, Factors, fit_factors
 
-# A view enters by this many principal axes, and many views together by twice as many.
-_MOST_AXES = 64
+# A view enters by at most this many principal axes, and so do many views together.
+_MOST_AXES = 128
 # In units of the features' mean variance; the last predicts the mean.
-_PENALTIES = np.r_[np.logspace(-6, 2, 9), 1e9]
-_MOST_KNOTS, _ROWS_PER_KNOT = 7, 50
-# Values of the link's basis that stay in the processor's cache.
-_STRIP_VALUES = 2**14
+_PENALTIES = np.r_[np.logspace(-6, 2, 17), 1e9]
+# Straight pieces of the way back to a channel's units.
+_PIECES = 16
 
 
 def _fit_axes(values: np.ndarray) -> Arrays:
-    found = scale_of(values) | {"axes": None, "loses": min(values.shape) > _MOST_AXES}
+    """They keep the scale that the curves gave each channel, which is small for a rare one."""
+    found: Arrays = scale_of(values) | {"axes": None, "loses": False}
+    found["deviation"] = (found["deviation"] > 0) * found["deviation"].max(initial=0)
     if values.shape[1] > _MOST_AXES:
-        found["axes"] = principal_axes(_on_axes(values, found), _MOST_AXES)[1]
+        found["axes"] = principal_axes(_on_axes(values, found), min(_MOST_AXES, len(values)))[1]
     return found
 
 
@@ -44,69 +49,76 @@ def _on_axes(values: np.ndarray, axes: Arrays) -> np.ndarray:
 
 
 def _ridge(x: np.ndarray, y: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Regress (rows, channels) targets with gaps on features, each at the penalty that does best.
+    """Regress standardised (rows, channels) targets with gaps on features.
 
     Returns:
         The (features + 1, channels) weights, and the predictions of fits without each row's fold.
     """
     known, x, y = ~np.isnan(y), np.c_[x, np.ones(len(x))], zero_gaps(y)
-    gram = x.T @ x
+    gram, paths = x.T @ x, []
     penalties = _PENALTIES * gram.diagonal().mean()
-    # Refilling gaps from a lightly penalised fit converges on each channel's fit to its own rows.
-    inverse = np.linalg.inv(gram + penalties[3] * np.eye(len(gram)))
-    for _ in range(0 if known.all() else 8):
-        y = np.where(known, y, x @ (inverse @ (x.T @ y)))
-    cross, errors, paths = x.T @ y, np.zeros((len(penalties), y.shape[1])), []
+    # This penalty matters only where the rows are few for the features.
+    y = _refilled(x, y, known, gram + gram.trace() / len(x) * len(gram) * np.eye(len(gram)) / 10)
+    cross, errors = x.T @ y, np.zeros((len(penalties), y.shape[1]))
     for part in (np.flatnonzero(folds == fold) for fold in np.unique(folds)):
         variances, axes = np.linalg.eigh(gram - x[part].T @ x[part])
-        paths.append(
-            (part, variances[:, None], axes, products := axes.T @ (cross - x[part].T @ y[part]))
-        )
+        products = axes.T @ (cross - x[part].T @ y[part])
+        paths.append((part, variances[:, None], axes, products))
         scored = part[:: -(-len(y) // FEW_ROWS)]
-        turned, wanted, counted = x[scored] @ axes, y[scored], known[scored]
+        turned = x[scored] @ axes
         for total, penalty in zip(errors, penalties, strict=True):
-            gaps = ((turned / (variances + penalty)) @ products - wanted) * counted
+            gaps = ((turned / (variances + penalty)) @ products - y[scored]) * known[scored]
             total += np.einsum("rc,rc->c", gaps, gaps)
-    chosen, held_out = penalties[errors.argmin(axis=0)], np.zeros_like(y)
+    # A channel's own errors are noisy, so with few rows its choice leans on all channels' errors.
+    pooled = errors + FEW_ROWS / len(x) * errors.mean(axis=1, keepdims=True)
+    chosen = penalties[pooled.argmin(axis=0)]
+    held_out = np.zeros_like(y)
     for part, variances, axes, products in paths:
         held_out[part] = x[part] @ axes @ (products / (variances + chosen))
     variances, axes = np.linalg.eigh(gram)
     return axes @ (axes.T @ cross / (variances[:, None] + chosen)), held_out
 
 
-def _broken_lines(t: np.ndarray, knots: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """Strips of the (rows, channels) values, and their (channels, terms, rows) bases."""
-    step = max(1, _STRIP_VALUES // max(1, len(t)))
-    for strip in (slice(first, first + step) for first in range(0, t.shape[1], step)):
-        line = np.ascontiguousarray(t[:, strip].T)
-        bends = [np.maximum(line - knot[strip, None], 0) for knot in knots]
-        yield strip, np.stack([np.ones_like(line), line, *bends], axis=1)
+def _refilled(x: np.ndarray, y: np.ndarray, known: np.ndarray, gram: np.ndarray) -> np.ndarray:
+    """Gaps that read as the mean would weaken the fit. Refilling them with its own predictions
+    converges on each channel's fit to the rows that have it."""
+    inverse = np.linalg.inv(gram)
+    for _ in range(0 if known.all() else 8):
+        y = np.where(known, y, x @ (inverse @ (x.T @ y)))
+    return y
 
 
-def _linked(t: np.ndarray, fit: Arrays) -> np.ndarray:
-    return np.vstack(
-        [(fit["link"][s].mT @ basis)[:, 0] for s, basis in _broken_lines(t, fit["knots"])]
-    ).T
+def _units(values: np.ndarray) -> np.ndarray:
+    """(channels,) 1 or, if that is less, the least positive value; 0 for a signed channel."""
+    least = np.where(values > 0, values, 1).min(axis=0, initial=1)
+    return np.where((values < 0).any(axis=0), 0, least)
 
 
-def _fit_regression(
-    inputs: list[np.ndarray], wanted: list[np.ndarray], folds: np.ndarray
-) -> Arrays:
-    """The link is each channel's mean, as a broken line in its linearized prediction. The inverse
-    of the learned curve would give the median, and blow up where the curve is flat."""
-    (plain_weights, plain), (curved_weights, inner) = map(_ridge, inputs, wanted, [folds] * 2)
-    n_knots, raw = min(_MOST_KNOTS, len(inner) // _ROWS_PER_KNOT), wanted[0]
-    knots, link = np.quantile(inner, np.linspace(0, 1, n_knots + 2)[1:-1], axis=0), []
-    for strip, basis in _broken_lines(inner, knots):
-        targets = raw[:, strip].T
-        counted = basis * ~np.isnan(targets)[:, None] if np.isnan(targets.sum()) else basis
-        gram = counted @ basis.mT + 1e-3 * np.eye(n_knots + 2)
-        link.append(np.linalg.solve(gram, counted @ zero_gaps(targets)[..., None]))
-    fit = {"weights": [plain_weights, curved_weights], "knots": knots, "link": np.vstack(link)}
-    step = np.where(np.isnan(raw), np.nan, _linked(inner, fit) - plain)
-    return fit | {
-        "share": np.clip(known_mean(step * (raw - plain)) / (known_mean(step**2) + 1e-30), 0, 1)
-    }
+def _logs(raw: np.ndarray, units: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+    """``log1p`` of the channels that have units."""
+    return np.where(units > 0, np.log1p(raw.clip(0) / np.where(units > 0, units, 1)), otherwise)
+
+
+def _fit_link(heights: np.ndarray, raw: np.ndarray) -> Arrays:
+    """Each channel's broken line from its (rows, channels) linearized values back to raw ones."""
+    low, high = np.nan_to_num([np.fmin.reduce(heights), np.fmax.reduce(heights)])
+    grid = np.linspace(low, high, _PIECES + 1)
+    values = np.zeros_like(grid)
+    for channel, (x, y) in enumerate(zip(heights.T, raw.T, strict=True)):
+        if len(order := np.argsort(x)[: np.sum(~np.isnan(x))]):
+            values[:, channel] = np.interp(grid[:, channel], x[order], y[order])
+    slopes = np.diff(values, axis=0) / np.diff(grid, axis=0).clip(1e-300)
+    terms = [values[0] - slopes[0] * grid[0], slopes[0], *np.diff(slopes, axis=0)]
+    return {"knots": grid[1:-1], "link": np.stack(terms, axis=1)}
+
+
+def _linked(heights: np.ndarray, regression: Arrays) -> np.ndarray:
+    constant, slope, *bends = regression["link"].T
+    found = constant + slope * heights
+    for knot, bend in zip(regression["knots"], bends, strict=True):
+        found += bend * np.maximum(heights - knot, 0)
+    units = regression["units"]
+    return np.where(units > 0, units * np.expm1(found.clip(0, 700)), found)
 
 
 def _terms(model: Predictor, views: Any) -> np.ndarray:
@@ -116,89 +128,81 @@ def _terms(model: Predictor, views: Any) -> np.ndarray:
     return np.zeros((next(len(view) for view in views if view is not None), 0))
 
 
-def _features(
-    fit: Arrays, model: Predictor, views: Any
-) -> tuple[list[list[np.ndarray]], np.ndarray]:
-    """Each view's raw and linearized features, and the (views, rows, K) components."""
-    components, features = model.aligned(views).cpu().numpy(), []
-    for scores, raw, straight, (raw_axes, straight_axes) in zip(
-        components, flat_arrays(views), linearized_arrays(model, views), fit["axes"], strict=True
-    ):
-        if raw is None:
-            raw = straight = np.full((len(scores), len(raw_axes["mean"])), np.nan)
-        bent = _on_axes(straight, straight_axes)
-        # Otherwise the channels span the components, whose fit would flatter the folds.
-        if straight_axes["loses"] or not model.linearizes:
-            bent = np.c_[bent, zero_gaps(scores)]
-        features.append([_on_axes(raw, raw_axes), bent])
-    return features, components
+def _features(route: Arrays, model: Predictor, views: Any, components: np.ndarray) -> list[Any]:
+    """Each view's (rows, features); 0 for one that is absent."""
+    found, is_raw = [], route["is_raw"]
+    channels = flat_arrays(views) if is_raw else linearized_arrays(model, views)
+    for scores, values, axes in zip(components, channels, route["axes"], strict=True):
+        absent = np.full((len(scores), len(axes["mean"])), np.nan)
+        features = _on_axes(absent if values is None else values, axes)
+        # The components have seen the target, so they join only what cannot stand in for them.
+        adds_components = not is_raw and (axes["loses"] or not model.linearizes)
+        found.append(np.c_[features, zero_gaps(scores)] if adds_components else features)
+    return found
 
 
-def _inputs(
-    fit: Arrays,
-    features: list[list[np.ndarray]],
-    components: np.ndarray,
-    target: int,
-    terms: np.ndarray,
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """For each route, the other views' features side by side; and (rows,) whether a row has any.
-
-    A view that a row lacks takes the features that the row's components imply.
-    """
+def _inputs(route: Arrays, features: list[Any], components: np.ndarray, target: int) -> np.ndarray:
+    """The other views' features. One that a row lacks takes those that its components imply."""
     others = [index for index in range(len(features)) if index != target]
-    absent, shared, inputs = np.isnan(components[..., :1]), known_mean(components[others]), []
-    for route in range(2):
-        parts = [
-            np.where(absent[v], shared @ fit["stand_ins"][v][route], features[v][route])
-            if absent[v].any()
-            else features[v][route]
-            for v in others
-        ]
-        x = np.hstack(parts)
-        if fit["joint"] is not None:
-            x = x @ np.vstack([fit["joint"][route][v] for v in others])
-        inputs.append(np.c_[x, _on_axes(terms, fit["covariates"])])
-    return inputs, ~absent[others].all(axis=0)[:, 0]
+    absent, shared = np.isnan(components[..., :1]), known_mean(components[others])
+    parts = [np.where(absent[v], shared @ route["stand_ins"][v], features[v]) for v in others]
+    if route["joint"] is None:
+        return np.hstack(parts)
+    return np.hstack(parts) @ np.vstack([route["joint"][view] for view in others])
 
 
 @torch.no_grad()
 def fit_prediction(model: Predictor, rows: Rows) -> Arrays:
-    """What ``predict_view`` needs, from a bounded sample of the training rows. It keeps no row."""
+    """What ``predict_view`` and ``impute`` need, from a bounded sample of the training rows.
+
+    Each regression also has its channels' held-out ``scores``, and the factors of its
+    ``residuals``. No row is kept.
+    """
     views, folds = in_float64(rows.quick().take().views), rows.quick().folds().numpy()
-    routes, terms = (flat_arrays(views), linearized_arrays(model, views)), _terms(model, views)
-    fit: Arrays = {
-        "axes": [[*map(_fit_axes, pair)] for pair in zip(*routes, strict=True)],
-        "limits": [(np.fmin.reduce(view), np.fmax.reduce(view)) for view in routes[0]],
-        "covariates": _fit_axes(terms),
-        "joint": None,
-        "regressions": {},
-    }
-    features, components = _features(fit, model, views)
-    present = ~np.isnan(components[..., 0])
-    fit["stand_ins"] = [
-        [np.linalg.lstsq(scores[has], part[has])[0] for part in parts]
-        for scores, has, parts in zip(components, present, features, strict=True)
+    raw, heights, terms = flat_arrays(views), linearized_arrays(model, views), _terms(model, views)
+    components = model.aligned(views).cpu().numpy()
+    present, covariates = ~np.isnan(components[..., 0]), scale_of(terms) | {"axes": None}
+    route: Arrays = {"is_raw": False, "axes": [*map(_fit_axes, heights)], "joint": None}
+    for axes, network, view in zip(route["axes"], model.networks, heights, strict=True):
+        axes["loses"] = network.mixes
+        axes |= {} if model.linearizes else scale_of(view)
+    features = _features(route, model, views, components)
+    route["stand_ins"] = [
+        np.linalg.lstsq(scores[has], part[has])[0]
+        for scores, has, part in zip(components, present, features, strict=True)
     ]
-    if sum(sorted(parts[0].shape[1] for parts in features)[1:]) > 4 * _MOST_AXES:
-        fit["joint"] = [
-            np.split(
-                principal_axes(np.hstack(route), 2 * _MOST_AXES)[1],
-                np.cumsum([x.shape[1] for x in route[:-1]]),
-            )
-            for route in zip(*features, strict=True)
-        ]
+    widths = [part.shape[1] for part in features]
+    if sum(sorted(widths)[1:]) > 3 * _MOST_AXES:
+        joint = principal_axes(np.hstack(features), _MOST_AXES)[1]
+        route["joint"] = np.split(joint, np.cumsum(widths[:-1]))
 
     def regress(target: int) -> Arrays | None:
-        inputs, usable = _inputs(fit, features, components, target, terms)
-        if not (usable := usable & present[target]).any():
+        usable = present[target] & (present.sum(axis=0) > 1)
+        if not usable.any():
             return None
-        pairs = zip(routes, fit["axes"][target], strict=True)
-        wanted = [standardise(route[target], axes)[usable] for route, axes in pairs]
-        return _fit_regression([x[usable] for x in inputs], wanted, folds[usable])
+        x = np.c_[_inputs(route, features, components, target), _on_axes(terms, covariates)]
+        curves = model.record.curves
+        units = _units(raw[target]) * bool(curves and curves[target]["kind"] == "blend")
+        wanted = _logs(raw[target], units, heights[target])
+        y = standardise(wanted, scale := scale_of(wanted))
+        weights, held_out = _ridge(x[usable], y[usable], folds[usable])
+        errors = y[usable] - held_out
+        scores = 1 - known_mean(np.square(errors)) / known_mean(np.square(y[usable])).clip(1e-300)
+        # Factors that few rows cannot pin down would fill gaps with noise.
+        rank = min(MAX_RANK, round(np.sum(~np.isnan(errors)) / sum(errors.shape) / 4))
+        factors = fit_factors(torch.from_numpy(errors.T), min(rank, errors.shape[1] // 2))
+        return _fit_link(y, _logs(raw[target], units, raw[target])) | {
+            "units": units,
+            "weights": weights,
+            "scale": scale,
+            "scores": np.where(scale["deviation"] > 0, scores, np.nan),
+            "residuals": {name: part.numpy() for name, part in vars(factors).items()},
+        }
 
     found = in_parallel(regress, range(len(views)), size=views[0].numel())
-    fit["regressions"] = {target: each for target, each in enumerate(found) if each}
-    return fit
+    route["regressions"] = {target: each for target, each in enumerate(found) if each}
+    limits = [(np.fmin.reduce(view), np.fmax.reduce(view)) for view in raw]
+    return {"routes": [route], "limits": limits, "covariates": covariates}
 
 
 def view_number(target: int | str, names: list[str]) -> int:
@@ -210,19 +214,40 @@ def view_number(target: int | str, names: list[str]) -> int:
 
 
 @torch.no_grad()
-def predict_view(fit: Arrays, model: Predictor, views: Sequence[Any], index: int) -> np.ndarray:
-    """(rows, *shape) view ``index``, whose own entry is ignored; NaN where no other is given."""
+def predict_view(
+    fit: Arrays, model: Predictor, views: Sequence[Any], index: int, imputes: bool = False
+) -> np.ndarray:
+    """(rows, *shape) view ``index`` from the others; NaN where no other is given.
+
+    Args:
+        imputes: Keep the view's own cells, and let them correct the prediction of the rest.
+    """
     given, name = in_float64(views), model.record.names[index]
-    given[index] = None
+    if imputes and given[index] is not None:
+        raw, heights = flat_arrays(given)[index], linearized_arrays(model, given)[index]
+    else:
+        given[index], imputes = None, False
     if all(view is None for view in given):
         raise InputError(f"To predict {name}, give at least one other view")
-    if (regression := fit["regressions"].get(index)) is None:
+    if index not in fit["routes"][0]["regressions"]:
         raise InputError(f"No sampled training row has {name} beside another view")
-    inputs, usable = _inputs(fit, *_features(fit, model, given), index, _terms(model, given))
-    plain, inner = (x @ w[:-1] + w[-1] for x, w in zip(inputs, regression["weights"], strict=True))
-    scale, blend = (
-        fit["axes"][index][0],
-        plain + regression["share"] * (_linked(inner, regression) - plain),
+    components, values = model.aligned(given).cpu().numpy(), np.zeros(())
+    terms = _on_axes(_terms(model, given), fit["covariates"])
+    for route in fit["routes"]:
+        regression, features = (
+            route["regressions"][index],
+            _features(route, model, given, components),
+        )
+        x = np.c_[_inputs(route, features, components, index), terms]
+        expected = x @ regression["weights"][:-1] + regression["weights"][-1]
+        if imputes:
+            wanted = _logs(raw, regression["units"], heights)
+            errors = torch.from_numpy((standardise(wanted, regression["scale"]) - expected).T)
+            factors = Factors(**{k: torch.as_tensor(v) for k, v in regression["residuals"].items()})
+            expected += (factors.loadings @ factors.given(errors).means).T.numpy()
+        values = values + _linked(expected, regression)
+    values = np.where(np.isnan(components[..., :1]).all(axis=0), np.nan, values)
+    values = values.clip(*fit["limits"][index])
+    return (np.where(np.isnan(raw), values, raw) if imputes else values).reshape(
+        -1, *model.shapes[index]
     )
-    values = np.where(usable[:, None], scale["mean"] + scale["deviation"] * blend, np.nan)
-    return values.clip(*fit["limits"][index]).reshape(-1, *model.shapes[index])

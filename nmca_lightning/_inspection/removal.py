@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.stats import median_abs_deviation
 
 from nmca_lightning._data.lags import with_lags
 from nmca_lightning._data.rows import Rows, in_float64
@@ -216,13 +217,23 @@ def _cleaned(
 
 
 def remove_components(
-    removal: Arrays, model: Predictor, views: list[Any], components: list[Any], chosen: list[int]
+    removal: Arrays,
+    model: Predictor,
+    views: list[Any],
+    components: list[Any],
+    chosen: list[int],
+    above: float = 0,
 ) -> list[Any]:
     """``views`` without the ``chosen`` of their (rows, K) ``components``; None for None."""
     given = [index for index, view in enumerate(views) if view is not None]
     stacked, found = np.stack([components[index] for index in given]), list(views)
     estimate = _mixed(stacked, removal["weights"][given])
     estimate = np.where(np.isnan(stacked).all(axis=0), removal["rest"], estimate)
+    if above:
+        offsets = estimate - removal["rest"]
+        limits = above * median_abs_deviation(offsets, scale="normal").clip(1e-12)
+        # A smooth gate, so that no step enters the channels.
+        estimate = removal["rest"] - offsets * np.expm1(-((offsets / limits) ** 4))
     for index in given:
         view, scores = views[index], estimate
         if isinstance(view, Windows):

@@ -31,7 +31,7 @@ _FILTER_AXES = 256
 _ELSEWHERE = 0.1
 
 
-def _channels(parts: Arrays, index: int, model: Predictor, views: Any) -> np.ndarray:
+def standard_channels(parts: Arrays, index: int, model: Predictor, views: Any) -> np.ndarray:
     """(rows, channels) linearized and standardised, without the covariates; NaN where missing."""
     alone = [view if number == index else None for number, view in enumerate(views)]
     explained = view_terms(model.record, index, views).numpy() @ parts["slopes"]
@@ -42,7 +42,7 @@ def private_components(
     parts: Arrays, index: int, model: Predictor, views: Any, components: torch.Tensor
 ) -> np.ndarray:
     """(rows, R) given the view's own components; NaN in rows that lack the view."""
-    left = _channels(parts, index, model, views) - components.numpy() @ parts["patterns"]
+    left = standard_channels(parts, index, model, views) - components.numpy() @ parts["patterns"]
     # A row keeps its scale however many of its channels are missing.
     seen = ~np.isnan(left) @ np.square(parts["axes"]) / np.square(parts["axes"]).sum(axis=0)
     return zero_gaps(left) @ parts["axes"] / np.where(seen > 0, seen, np.nan)
@@ -232,7 +232,7 @@ class Decomposition:
         for index, parts in enumerate(self.parts):
             others = _others(components, self.members, index)
             agreement[index] = np.diag(column_correlations(components[index], others))
-            values = within_groups(_channels(parts, index, self.model, views), strata[kept])
+            values = within_groups(standard_channels(parts, index, self.model, views), strata[kept])
             has = ~np.isnan(values).all(axis=1)
             scores = _whitened(np.where(self.members[index], components[index], others)[kept][has])
             slopes = regress(scores, values[has])

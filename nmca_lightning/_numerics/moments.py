@@ -30,6 +30,8 @@ def by_blocks(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
 
 def may_have_gaps(values: Tensor) -> bool:
     """A sum is far quicker than a mask. A GPU is not asked, as that would wait for it."""
+    if not isinstance(values, Tensor):
+        return False
     return not values.is_cpu or torch.compiler.is_exporting() or bool(values.sum().isnan())
 
 
@@ -41,7 +43,7 @@ def without_gaps(values: Tensor) -> Tensor:
 def present(view: Tensor) -> Tensor:
     """(rows,) False where a view is missing altogether."""
     if not may_have_gaps(view):
-        return torch.ones(len(view), dtype=torch.bool)
+        return torch.ones(len(view), dtype=torch.bool, device=view.device)
     return ~view.isnan().flatten(1).all(dim=1)
 
 

@@ -76,5 +76,5 @@ def in_parallel[T](function: Callable[..., T], *arguments: Iterable[Any], size: 
         with torch.set_grad_enabled(has_grad):
             return function(*call)
 
-    with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=[1]) as pool:
+    with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,)) as pool:
         return list(pool.map(lambda call: context.copy().run(run, call), calls))

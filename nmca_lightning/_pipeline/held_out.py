@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from functools import partial
+from itertools import chain
 
 import numpy as np
 

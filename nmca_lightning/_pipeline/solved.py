@@ -250,7 +250,9 @@ class Kernel(Solver):
         return Preparation.of_curves(shapes) if has_curves else super().preparation(shapes)
 
     def build(self, shapes: Sequence[Any], n_components: int | None) -> Predictor:
-        model = super().build(shapes, n_components)
+        # Its features may outnumber the channels.
+        model = super().build(shapes, n_components and 1)
+        model.resize(checked_count(n_components or model.n_components, {}, len(shapes)))
         if self.n_landmarks <= model.n_components or (
             self.bandwidth is not None and self.bandwidth <= 0
         ):

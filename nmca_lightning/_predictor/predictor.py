@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nmca_lightning._data.bundle import Bundle
 from nmca_lightning._data.rows import Rows, Views
 from nmca_lightning._data.viewset import default_names
 from nmca_lightning._numerics.budgets import FEW_ROWS
@@ -121,12 +122,13 @@ class Predictor(nn.Module):
         weight = next(self.parameters(), None)
         if weight is None and not self.record.fitted:
             raise InputError("This model has not been fitted yet")
-        shapes = list(self.shapes)
+        shapes, marks = list(self.shapes), [getattr(views, n, None) for n in ("context", "numbers")]
+        views = [Bundle.wrap(view) for view in views]
         for index, (view, lags) in enumerate(zip(views, self.record.lags, strict=False)):
             shapes[index] = shapes[index][:1] if is_series(view, lags) else shapes[index]
         check_shapes(shapes, views, self.record.names)
-        given = (None if v is None else torch.as_tensor(v, device=self.device) for v in views)
-        tensors = Views(given, *(getattr(views, name, None) for name in ("context", "numbers")))
+        given = (v if v is None or isinstance(v, Bundle) else torch.as_tensor(v) for v in views)
+        tensors = Views((None if view is None else view.to(self.device) for view in given), *marks)
         if not (present := [view for view in tensors if view is not None]):
             raise InputError("Give at least one view that is not None")
         if any(view.shape[0] != present[0].shape[0] for view in present):
@@ -166,6 +168,14 @@ class Predictor(nn.Module):
         index, features = self._table
         places = index.searchsorted(numbers).clip(max=len(index) - 1)
         return [view[places] for view in features] if (index[places] == numbers).all() else None
+
+    def encoded(self, views: Sequence[Any]) -> list[Any]:
+        """What each tower's encoder makes of its view: (rows, features); None for None."""
+        tensors = self._tensors(views)[0]
+        return [
+            None if view is None else tower.frozen(tower.encode, self.inputs(index, tensors))
+            for index, (tower, view) in enumerate(zip(self.networks, tensors, strict=True))
+        ]
 
     def unadjusted(self, views: Sequence[Tensor]) -> list[Tensor]:
         """What each network gives: (rows, features) in float64, NaN in rows that lack the view."""

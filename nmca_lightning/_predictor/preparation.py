@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from nmca_lightning._data.bundle import Bundle
 from nmca_lightning._data.lags import at_one_lag
 from nmca_lightning._data.rows import Rows
 from nmca_lightning._numerics.moments import may_have_gaps
@@ -27,8 +28,8 @@ _NO_EXTRAS = dict.fromkeys(("rates", "response_knots", "response", "sensor_noise
 class Unscaled(nn.Module):
     """Leaves a view in its own units, as tokens and pretrained networks need. NaN becomes 0."""
 
-    def forward(self, view: Tensor) -> Tensor:
-        return view.double().nan_to_num(0)
+    def forward(self, view: Any) -> Any:
+        return view if isinstance(view, Bundle) else view.double().nan_to_num(0)
 
     linearize = forward
 

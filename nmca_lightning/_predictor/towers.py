@@ -1,12 +1,13 @@
 """One view's trainable layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from nmca_lightning._data.bundle import Bundle
 from nmca_lightning._predictor.fitted import Affine, ViewNetwork, in_blocks
 from nmca_lightning.encoders import MLP, Channelwise, Encoder
 from nmca_lightning.encoders.base import Shape, dense_decoder
@@ -19,7 +20,7 @@ _IMAGE_BLOCK, _TABLE_BLOCK = 256, 1024
 
 
 def full_precision(like: Tensor) -> AbstractContextManager[Any]:
-    device = "cuda" if like.is_cuda else "cpu"
+    device = like.device.type
     return (
         torch.autocast(device, enabled=False)
         if torch.is_autocast_enabled(device)
@@ -33,13 +34,22 @@ class Tower(ViewNetwork):
     Args:
         warm: Make room for a solved start: a channel-wise encoder becomes residual, and a linear
             path goes round an MLP.
+
+    Attributes:
+        most_rows: The most that an encoder of the user's own gets at once outside a step.
     """
 
     def __init__(self, built: Built, n_components: int, warm: bool) -> None:
         super().__init__()
         self.encoder, self.n_features, self.takes_ids = built
         self.mixes = not isinstance(self.encoder, Channelwise)
-        self.project = nn.Linear(self.n_features, n_components, bias=self.mixes or warm)
+        self.most_rows = 0
+        self._asleep = [part for part in self.encoder.modules() if not part.training]
+        self.project: nn.Linear = (
+            nn.Linear(self.n_features, n_components, bias=self.mixes or warm)
+            if self.n_features
+            else nn.LazyLinear(n_components)
+        )
         self.skip: nn.Linear | None = None
         self.decoder: nn.Module | None = None
         if warm and isinstance(self.encoder, Channelwise):
@@ -51,23 +61,43 @@ class Tower(ViewNetwork):
         make = self.encoder.make_decoder if isinstance(self.encoder, Encoder) else dense_decoder
         self.decoder = make(n_inputs, shape)
 
-    def cast(self, prepared: Tensor) -> Tensor:
+    def train(self, mode: bool = True) -> Self:
+        """What the user gave in eval mode stays so."""
+        super().train(mode)
+        for part in self._asleep:
+            part.training = False
+        return self
+
+    def cast(self, prepared: Any) -> Any:
         """As the encoder takes it."""
+        if isinstance(prepared, Bundle):
+            return prepared
         return prepared.to(torch.long if self.takes_ids else self.project.weight.dtype)
 
-    def forward(self, inputs: Tensor, features: Tensor | None = None) -> Tensor:
+    def encode(self, inputs: Any) -> Tensor:
+        """(rows, features) f."""
+        is_limited = self.most_rows and not (self.training or torch.compiler.is_exporting())
+        if is_limited and len(inputs) > self.most_rows:
+            return torch.cat([self.encode(block) for block in inputs.split(self.most_rows)])
+        return self.encoder(inputs.tree if isinstance(inputs, Bundle) else inputs)
+
+    def forward(self, inputs: Any, features: Tensor | None = None) -> Tensor:
         """(rows, K) B f; ``features`` is f, if the caller has it already."""
-        features = self.encoder(inputs) if features is None else features
+        features = self.encode(inputs) if features is None else features
         # B cancels interference far stronger than the components, which 16 bits cannot do.
-        with full_precision(inputs):
+        with full_precision(features):
             embedding = self.project(features.to(self.project.weight.dtype))
             return embedding if self.skip is None else embedding + self.skip(inputs)
 
-    def features(self, prepared: Tensor) -> Tensor:
-        """B f as in prediction: at full precision, without dropout, and with batch norm fixed."""
+    def frozen(self, method: Callable[[Any], Tensor], prepared: Any) -> Tensor:
+        """As in prediction: at full precision, without dropout, and with batch norm fixed."""
         size = _IMAGE_BLOCK if prepared.ndim > 2 else _TABLE_BLOCK
         with full_precision(prepared), evaluating(self):
-            return torch.cat([self(block) for block in in_blocks(self.cast(prepared), size)])
+            return torch.cat([method(block) for block in in_blocks(self.cast(prepared), size)])
+
+    def features(self, prepared: Tensor) -> Tensor:
+        """(rows, K) B f."""
+        return self.frozen(self, prepared)
 
     def linearize(self, prepared: Tensor) -> Tensor:
         return prepared if self.mixes else self.encoder(self.cast(prepared))

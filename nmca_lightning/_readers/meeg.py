@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from nmca_lightning._notices import notify, some
 from nmca_lightning._readers.recording import Recording, common_trials, open_recording
 from nmca_lightning._readers.source import Source
 from nmca_lightning._readers.spm import is_spm
-from nmca_lightning._readers.stimulus import from_array, from_triggers
+from nmca_lightning._readers.stimulus import JOINS, from_annotations, from_array, from_triggers
 from nmca_lightning.errors import InputError
 from nmca_lightning.progress import Progress
 from nmca_lightning.views.frames import Names
@@ -28,8 +29,6 @@ RECORDING_SUFFIXES = (
 # With fewer trials than this, too much rides on the one or two that are held out.
 _MIN_TRIALS = 10
 _MIN_BLOCKS, _BLOCK_SECONDS = 20, 10.0
-# How MNE, EEGLAB and BrainVision mark a break in time, which may have no length.
-_JOINS = ("bad", "edge", "boundary", "new segment")
 
 
 def is_recording(source: Source) -> bool:
@@ -132,17 +131,21 @@ class RecordingViews:
             raise InputError(f"components has shape {array.shape}, not ({len(self.data)}, K)")
         return array
 
+    def trials(self, components: np.ndarray) -> np.ndarray:
+        """(trials, K, times). Bad spans hold 0, since filters would smear NaN."""
+        values = np.zeros((*self.good.shape, components.shape[1]))
+        values[self.good] = components
+        return values.transpose(0, 2, 1)
+
     def to_mne(self, components: Any) -> Any:
         """(rows, K) components as a Raw, an Epochs or a list of Evoked, like the source."""
         import mne
 
         array, first = self._checked(components), self.recordings[0]
-        # Zero, not NaN, in bad spans: filters would smear NaN, and the annotations mark them.
-        values = np.zeros((*self.good.shape, array.shape[1]))
-        values[self.good] = array
-        values = values.transpose(0, 2, 1)
+        values = self.trials(array)
         names = [f"shared_{k + 1}" for k in range(array.shape[1])]
-        info = mne.create_info(names, first.info["sfreq"], "misc")
+        # MNE filters, averages and plots only data channels by default.
+        info = mne.create_info(names, first.info["sfreq"], "eeg")
         info.set_meas_date(first.info["meas_date"])
         source, tmin = first.source, first.times[0]
         with mne.use_log_level("error"):
@@ -158,6 +161,9 @@ class RecordingViews:
                     metadata=kept.metadata, selection=kept.selection, on_missing="ignore",
                 )  # fmt: skip
             raw = mne.io.RawArray(values[0], info, source.first_samp)
+            if "stim" in source:
+                triggers = source.copy().pick("stim").load_data()
+                raw.add_channels([triggers], force_update_info=True)
             notes = source.annotations
             raw.annotations.append(notes.onset, notes.duration, notes.description)
             unmarked = ~self.good[0] & ~np.isnan(first.values[0]).all(0)
@@ -206,6 +212,8 @@ class RecordingViews:
             weights = np.linalg.lstsq(scores, view[rows] - view[rows].mean(0))[0]
             numbered = mne.Info(info.copy(), sfreq=1.0)
             patterns[name] = mne.EvokedArray(weights.T, numbered, 1, name, verbose="error")
+            draw = partial(mne.viz.plot_evoked_topomap, patterns[name], time_format="Component %d")
+            patterns[name].plot_topomap = draw
         return patterns
 
 
@@ -267,9 +275,14 @@ def _are_conditions(source: Sequence[Any], ch_types: Sequence[str]) -> bool:
 
 
 def recordings_as_fitted(
-    given: Sequence[Any], names: Sequence[str], channels: Sequence[Names]
+    given: Any, names: Sequence[str], channels: Sequence[Names]
 ) -> PairedViews:
-    """A list of a fit's views, of which some are recordings, and the rest stimuli or None."""
+    """A list of a fit's views, of which some are recordings, and the rest stimuli or None; or one
+    recording for every view whose channels it has."""
+    if is_mne(given):
+        given = [given if {*given.ch_names} & {*(wanted or ())} else None for wanted in channels]
+        if not any(view is not None for view in given):
+            raise InputError("The recording has none of the fit's channels")
     if len(given) != len(names):
         raise InputError(f"The model takes {len(names)} views; give None for an absent one")
     recordings = {n: own for n, own in enumerate(given) if is_mne(own)}
@@ -332,8 +345,11 @@ def _pair_recordings(
     else:
         parts = wanted * (len(recordings) // len(wanted)) if wanted else parts
         names = parts if all(r is recordings[0] for r in recordings) and all(parts) else names
+    for index, part in enumerate(parts):
+        if part == "annotations":
+            recordings[index] = from_annotations(recordings[index])
     picks = [
-        _picks(r, part or ",".join(_data_types(r.info)))
+        _picks(r, "*" if r.is_stimulus else part or ",".join(_data_types(r.info)))
         for r, part in zip(recordings, parts, strict=True)
     ]
     every = np.concatenate(picks)
@@ -373,7 +389,7 @@ def _pair_recordings(
     # A stretch ends with its trial, at a bad span, and where runs were joined.
     breaks = (np.diff(trial, prepend=0) != 0) | (np.diff(time, prepend=time[0] - 1) != 1)
     if first.kind == "raw":
-        breaks |= np.isin(time, np.concatenate([r.marks(_JOINS) for r in recordings]))
+        breaks |= np.isin(time, np.concatenate([r.marks(JOINS) for r in recordings]))
     data = replace(data, segments=breaks.cumsum(), rate=float(first.info["sfreq"]))
     for view, r in zip(views, recordings, strict=True):
         if not r.is_stimulus:

@@ -11,6 +11,8 @@ from nmca_lightning.views.view import View
 
 # A trigger channel with more distinct values than this is an analogue signal.
 _MOST_CODES = 64
+# How MNE, EEGLAB and BrainVision mark a break in time, which may have no length.
+JOINS = ("bad", "edge", "boundary", "new segment")
 
 
 def _beside(recording: Recording, values: np.ndarray, names: list[str], origin: str) -> Recording:
@@ -56,3 +58,22 @@ def from_triggers(recording: Recording, picks: np.ndarray) -> Recording:
         names = some([recording.info.ch_names[pick] for pick in picks])
         raise InputError(f"{recording.origin} has no event in the stimulus channels {names}")
     return _beside(recording, np.stack([*columns.values()], axis=1), [*columns], recording.origin)
+
+
+def from_annotations(recording: Recording) -> Recording:
+    """An indicator for each description, over its spans or at its onsets. Bad spans are none."""
+    if recording.kind != "raw":
+        raise InputError(
+            f"Annotations can be a view only of a Raw, which {recording.origin} is not"
+        )
+    raw, columns = recording.source, dict[str, np.ndarray]()
+    notes = raw.annotations
+    starts = raw.time_as_index(notes.onset - raw.first_time, use_rounding=True)
+    lengths = (notes.duration * raw.info["sfreq"]).round().clip(1).astype(int)
+    for name, start, length in zip(notes.description, starts, lengths, strict=True):
+        if not name.lower().startswith(JOINS):
+            columns.setdefault(str(name), np.zeros(raw.n_times))[start : start + length] = 1
+    if not columns:
+        raise InputError(f"{recording.origin} has no annotations of events")
+    names = sorted(columns)
+    return _beside(recording, np.stack([columns[n] for n in names])[None], names, recording.origin)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -95,12 +96,28 @@ def _estimator_from_2(stored: Any) -> dict[str, Any]:
     def settings(attributes: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in attributes.items() if "_" not in (k[0], k[-1])}
 
-    def regression(r: dict[str, Any]) -> dict[str, Any]:
-        routes = {"weights": [r[route]["weights"] for route in ("plain", "curved")]}
-        return routes | {
-            "knots": r["link"]["knots"],
-            "link": r["link"]["weights"],
-            "share": r["share"],
+    def route(p: dict[str, Any], is_raw: bool) -> dict[str, Any]:
+        """Its prediction blended two routes, whose shares now lie in their links."""
+        place, regressions = int(not is_raw), {}
+        for view, r in p["_regressions"].items():
+            scale, share = p["_axes"][view][0]["scale"], r["share"][:, None]
+            link = r["link"]["weights"][..., 0] * share * scale["deviation"][:, None]
+            if is_raw:
+                link = np.c_[scale["mean"], (1 - r["share"]) * scale["deviation"]]
+            knots = r["link"]["knots"][: link.shape[1] - 2]
+            weights = r["plain" if is_raw else "curved"]["weights"]
+            regressions[view] = {
+                "weights": weights,
+                "knots": knots,
+                "link": link,
+                "units": 0 * link[:, 0],
+            }
+        return {
+            "is_raw": is_raw,
+            "axes": [axes(pair[place]) for pair in p["_axes"]],
+            "stand_ins": [pair[place] for pair in p["_stand_ins"]],
+            "joint": p.get("_joint") and p["_joint"][place],
+            "regressions": regressions,
         }
 
     def axes(a: dict[str, Any]) -> dict[str, Any]:
@@ -111,15 +128,13 @@ def _estimator_from_2(stored: Any) -> dict[str, Any]:
         new["settings"]["isa"] = settings(old["isa"])
     if old["isa_"] is not None:
         new["results"]["isa_"] = settings(old["isa_"]) | results(old["isa_"])
+    new["outcome"] = None
     new["parts"] = [part.pop("scale") | part for part in old["_parts"]]
     new["removal"], p = old["_removal"], old["_predictor"]
     new["prediction"] = p and {
-        "axes": [[*map(axes, routes)] for routes in p["_axes"]],
+        "routes": [route(p, True), route(p, False)],
         "limits": p["_limits"],
         "covariates": axes(p["_covariates"]),
-        "stand_ins": p["_stand_ins"],
-        "joint": p.get("_joint"),
-        "regressions": {view: regression(r) for view, r in p["_regressions"].items()},
     }
     return new
 

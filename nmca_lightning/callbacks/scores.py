@@ -7,12 +7,18 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torchmetrics import MeanMetric
 
-from nmca_lightning.metrics import ClusteringAccuracy, ComponentCorrelation, SubspaceDistance
+from nmca_lightning.metrics import (
+    ClusteringAccuracy,
+    ComponentCorrelation,
+    CrossViewRecall,
+    LinearProbe,
+    SubspaceDistance,
+)
 
 
 class Scores(Callback):
-    """Logs the correlation and the loss; dist where the truth is known; and in a test, each view's
-    clustering accuracy where there are labels.
+    """Logs the correlations, the recall and the loss; dist where the truth is known; and with
+    labels a linear probe and, in a test, each view's clustering accuracy.
 
     Every process scores whole batches, so each row counts once and nothing is left to reduce.
     """
@@ -36,19 +42,17 @@ class Scores(Callback):
 
         batch, views = outputs["batch"], whole(torch.stack(outputs["views"], dim=1)).unbind(1)
         update("correlation", ComponentCorrelation, list(views))
+        update("recall", CrossViewRecall, list(views))
         if "loss" in outputs:
             update("loss", MeanMetric, whole(outputs["loss"].reshape(1)).mean(), len(views[0]))
         if "shared" in outputs:
             update("dist", SubspaceDistance, whole(outputs["shared"]), whole(batch.sources))
         labels = batch.labels
-        if (
-            trainer.testing
-            and labels is not None
-            and labels.ndim == 1
-            and not labels.is_floating_point()
-        ):
-            labels = whole(labels)
-            for name, view in zip(model.record.names, views, strict=True):
+        if labels is not None and labels.ndim == 1 and not labels.is_floating_point():
+            update("probe", LinearProbe, list(views), labels := whole(labels))
+            for name, view in (
+                zip(model.record.names, views, strict=True) if trainer.testing else ()
+            ):
                 update(f"clustering_{name}", ClusteringAccuracy, view, labels)
 
     def on_validation_epoch_start(self, trainer: Trainer, model: Any) -> None:
@@ -59,7 +63,10 @@ class Scores(Callback):
         are_several = any(index for _, index in self._metrics)
         for (name, index), metric in self._metrics.items():
             tag = f"{part}/{name}" + f"/loader_{index}" * are_several
-            model.log(tag, metric.compute().mean(), prog_bar=name in ("correlation", "dist"))
+            values = metric.compute()
+            model.log(tag, values.mean(), prog_bar=name in ("correlation", "dist"))
+            if name == "correlation":
+                model.log_dict({f"{tag}_{k}": value for k, value in enumerate(values.view(-1), 1)})
 
     on_test_epoch_start: Any = on_validation_epoch_start
     on_test_batch_end: Any = on_validation_batch_end

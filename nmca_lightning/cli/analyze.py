@@ -55,6 +55,7 @@ def _parser() -> ArgumentParser:
     add("--overwrite", action="store_true", help="Replace earlier results there.")
     add("--model", default="spline", help="A model's name, or the path of a class of your own.")
     add("--cv", type=Literal["independent", "time"] | int | None, help="States the rows' design.")
+    add("--outcome", metavar="FILE:COLUMN", help="Classes or numbers to predict from the views.")
     add("--isa", action="store_true", help="Unmix the components into independent groups.")
     for kind, (title, left_out) in _OFFERED.items():
         parser.add_argument_group(title).add_class_arguments(kind, as_group=False, skip={*left_out})
@@ -135,11 +136,16 @@ def run() -> None:
     check_not_inputs([out / name for name in names], config)
     check_free(out, names, config.overwrite)
     reading = {} if reader is None else _options(config, reader)
+    if config.outcome:
+        if reader is not FileViews or reading["labels"] not in (None, config.outcome):
+            raise InputError("--outcome needs tables, and takes the place of --labels")
+        reading["labels"] = config.labels = config.outcome
     command = shlex.join(["nmca", "analyze", *arguments])
     settings = {
         "command": command,
         "model": config.model,
         "cv": config.cv,
+        "outcome": config.outcome,
         **_options(config, SharedComponents),
         **reading,
     }
@@ -152,8 +158,9 @@ def run() -> None:
             data = source.data
         sizes = ", ".join(f"{n} ({s})" for n, s in zip(data.names, data.shapes, strict=True))
         print(f"Fitting {len(data):,} rows; views and their channels: {sizes}", file=sys.stderr)
+        outcome = data.labels if config.outcome else None
         with Progress("Analyzing"):
-            analysis = Analysis(fit.fit(data), source, settings, notes)
+            analysis = Analysis(fit.fit(data, outcome=outcome), source, settings, notes)
             verdict = analysis.summary["verdict"]
         write_results(analysis, out, config.overwrite, annotated)
     print(*verdict, f"Wrote {out / FILES[0]}", sep="\n")

@@ -11,8 +11,10 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from nmca_lightning._data.bundle import Bundle
 from nmca_lightning._data.rows import Batch, Rows, Views
 from nmca_lightning._data.viewset import ViewSet, default_names
+from nmca_lightning._notices import some
 from nmca_lightning._numerics.moments import present
 from nmca_lightning._numerics.processes import Processes
 from nmca_lightning.datamodules.base import MultiviewDataModule
@@ -25,6 +27,13 @@ _MOST_VALUES, _MOST_STREAMED = 2**27, 100_000
 _FEWEST_ROWS = 1000
 
 
+def _outline(batch: Any) -> str:
+    if isinstance(batch, Mapping):
+        return f"a dict with the keys {some(list(batch))}"
+    parts = [type(part).__name__ for part in batch] if isinstance(batch, list | tuple) else []
+    return f"a {type(batch).__name__}" + f" of {some(parts)}" * bool(parts)
+
+
 def as_batch(batch: Any) -> Batch:
     """From a sequence of the views' tensors, that sequence and labels, or a dict with "views"."""
     if isinstance(batch, Batch):
@@ -35,12 +44,14 @@ def as_batch(batch: Any) -> Batch:
     if isinstance(batch, Sequence) and len(batch) == 2 and isinstance(batch[0], Sequence):
         fields = {"views": batch[0], "labels": batch[1]}
     views = fields.get("views")
-    if not isinstance(views, Sequence) or not all(isinstance(view, Tensor) for view in views):
+    views = [*map(Bundle.wrap, views)] if isinstance(views, Sequence) else []
+    if not views or not all(isinstance(view, Tensor | Bundle) for view in views):
         raise InputError(
-            'A batch must be a sequence of the views\' tensors, or a dict that has one as "views"; '
-            f"this is a {type(batch).__name__}"
+            'A batch must be a sequence of the views, or a dict that has one as "views". '
+            f"Each view is a tensor, or a dict or tuple of them; this batch is {_outline(batch)}"
         )
-    views = [view[:, None] if view.ndim == 1 else view for view in fields.pop("views")]
+    del fields["views"]
+    views = [view[:, None] if view.ndim == 1 else view for view in views]
     return Batch(
         [view.float() if view.dtype == torch.bool else view for view in views],
         labels=fields.pop("labels") if isinstance(fields.get("labels"), Tensor) else None,
@@ -51,7 +62,10 @@ def as_batch(batch: Any) -> Batch:
 
 def _joined(parts: Sequence[Any]) -> np.ndarray | None:
     """The parts end to end; None unless all are tensors with rows of one shape."""
-    if any(part is None for part in parts) or len({part.shape[1:] for part in parts}) > 1:
+    if (
+        not all(isinstance(part, Tensor) for part in parts)
+        or len({part.shape[1:] for part in parts}) > 1
+    ):
         return None
     whole = torch.cat(list(parts))
     return (whole.float() if whole.dtype == torch.bfloat16 else whole).numpy()
@@ -60,7 +74,8 @@ def _joined(parts: Sequence[Any]) -> np.ndarray | None:
 class Collected(Rows):
     """Batches that were read from a loader.
 
-    A view whose batches differ in length is there only when iterating; ``take`` gives 0 for it.
+    A view whose batches differ in length, or that is a ``Bundle``, is there only when iterating;
+    ``take`` gives 0 for it.
     """
 
     def __init__(self, batches: list[Batch]) -> None:
@@ -101,6 +116,7 @@ class Feed:
 
     Attributes:
         source: The Trainer's DataModule, if it is one of ours.
+        batch_size: That of a training step, once it is known; else 0.
         direct: Whether a step sees the source's rows as they are.
     """
 
@@ -116,6 +132,7 @@ class Feed:
         self.direct = self._own_loaders and not edits_batches(trainer)
         if self.source is not None and not self.direct and self.source.data.covariates:
             raise InputError("Covariates need the DataModule's own loaders, without batch hooks")
+        self.batch_size = 0 if self.source is None else self.source.batch_size
         self._collected: dict[str, Rows | None] = {}
 
     def rows(self, part: str) -> Rows | None:
@@ -190,6 +207,8 @@ class Feed:
         kept, n_rows, generator = [], 0, torch.Generator().manual_seed(0)
         for number, batch in enumerate(self._seen(loader, index), 1):
             size, n_values = len(batch.views[0]), sum(view.numel() for view in batch.views)
+            if part == "train" and not self._own_loaders:
+                self.batch_size = size if number == 1 else max(size, self.batch_size)
             room = _MOST_VALUES / self.processes.size / max(1, n_values)
             chosen = torch.rand(size, generator=generator) * min(n_batches, limit) < room
             kept += [_picked(batch, chosen)] if chosen.any() else []

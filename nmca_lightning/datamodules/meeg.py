@@ -39,7 +39,8 @@ class MNEViews(MultiviewDataModule):
             beside the others.
         ch_types: Each view's channels: types, names or patterns, joined by commas. The default is
             MEG and EEG for one recording, and all data channels for each of several. A view of
-            stimulus channels alone has an indicator for each event code.
+            stimulus channels alone has an indicator for each event code, and "annotations" has one
+            for each description.
         block_seconds: Split by blocks of this length. The default is a twentieth of the
             recording, and at most 10 s.
         lags: Each view's time lags: None, a list of rows, or a span such as "0..24" or "0..0.4s".

@@ -70,7 +70,8 @@ def per_view(given: Any, n_views: int, what: str) -> list[Any]:
 
 
 class Built(NamedTuple):
-    """An encoder that is ready for its view, its number of features, and whether it reads ids."""
+    """An encoder that is ready for its view, its number of features, and whether it reads ids.
+    The number is 0 if only a real batch can tell, as for a view that is a dict of tensors."""
 
     encoder: nn.Module
     n_features: int
@@ -84,9 +85,14 @@ def build_encoder(
     if not isinstance(given, str | nn.Module):
         raise InputError(f"An encoder is a name or a torch module, not {given!r}")
     encoder = named_encoder(given, options) if isinstance(given, str) else copy.deepcopy(given)
-    shape = tuple(size or _PROBED_LENGTH for size in sizes)
     if isinstance(encoder, Encoder):
-        encoder.build(shape)
+        encoder.build(tuple(size or _PROBED_LENGTH for size in sizes))
+    return probe(encoder, sizes, view)
+
+
+def probe(encoder: nn.Module, sizes: Sequence[int | None], view: str) -> Built:
+    """What a built encoder makes of such a view."""
+    shape = tuple(size or _PROBED_LENGTH for size in sizes)
     what = f"The encoder of {view} ({type(encoder).__name__})"
     like = next((p for p in encoder.parameters() if p.is_floating_point()), torch.zeros(()))
     first = next((part for part in encoder.modules() if [*part.parameters(False)]), None)
@@ -98,9 +104,11 @@ def build_encoder(
                 # Ones, as a row of zeros is often all padding.
                 output = encoder(torch.ones(3, *shape, dtype=dtype, device=like.device))
             break
-        except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+        except Exception as error:
             failures.append(error)
     else:
+        if tuple(sizes) == (None,):
+            return Built(encoder, 0, False)
         raise InputError(f"{what} fails on a batch of shape {(3, *shape)}: {failures[0]}")
     if not isinstance(output, torch.Tensor) or output.ndim != 2 or len(output) != 3:
         got = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__

@@ -14,7 +14,7 @@ _ROWS_PER_TERM, _MOST_TERMS, _MOST_INPUTS = 5, 100, 8
 _EXPLAINED = 0.75
 # How much closer than by chance the rows must lie to a curve or surface.
 _THINNESS = 0.05
-_NEIGHBOURS = 10
+_NEIGHBOURS = _KNOTS = 10
 
 
 def _agreement(views: np.ndarray) -> np.ndarray:
@@ -41,9 +41,13 @@ def _explained(views: np.ndarray, earlier: np.ndarray) -> float:
     """How much of the (views, rows) values' agreement a polynomial of ``earlier`` explains."""
     terms, products = _polynomial(earlier), _agreement(views)
     # A share of an agreement that is near zero would be noise.
-    if terms is None or products.sum() <= 5 * np.linalg.norm(products):
+    if terms is None or products.sum() <= 3 * np.linalg.norm(products):
         return 0.0
     design = terms.transform(earlier)
+    if earlier.shape[1] == 1:
+        # What curves leave of their distortions bends more often than a cubic.
+        knots = np.quantile(earlier, np.linspace(0, 1, min(_KNOTS, len(earlier) // 20) + 2)[1:-1])
+        design = np.c_[design, np.maximum(earlier - knots, 0) ** 2]
     weights, _, rank, _ = np.linalg.lstsq(design, views.T)
     left = _agreement(views - (design @ weights).T).sum() * len(design) / (len(design) - rank)
     return 1 - left / products.sum()

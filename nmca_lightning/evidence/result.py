@@ -8,8 +8,8 @@ import numpy as np
 LEVEL = 0.05
 # At 5%, "auto" would add a false component to one true answer in twenty.
 FURTHER_LEVEL = 0.01
-# If chance reaches this correlation, even a strong component would often have been missed.
-_STRONG = 0.5
+# If chance reaches this, a strong correlation of 0.5 would be missed more than one time in five.
+_HIGHEST_NULL = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ class Evidence:
         """Inconclusive means that these rows could not have shown even a strong component."""
         if np.any(self.p_values[:1] < LEVEL):
             return "found"
-        return "nothing" if np.any(self.null[:1] < _STRONG) else "inconclusive"
+        return "nothing" if np.any(self.null[:1] < _HIGHEST_NULL) else "inconclusive"

@@ -7,11 +7,14 @@ from nmca_lightning.metrics.correlation import (
     ComponentCorrelation,
     SubspaceDistance,
 )
+from nmca_lightning.metrics.rows import CrossViewRecall, LinearProbe
 
 __all__ = [
     "AmariIndex",
     "CanonicalCorrelation",
     "ClusteringAccuracy",
     "ComponentCorrelation",
+    "CrossViewRecall",
+    "LinearProbe",
     "SubspaceDistance",
 ]

@@ -7,11 +7,13 @@ from nmca_lightning.models.deep_cca import DCCA, DCCAE, DGCCA
 from nmca_lightning.models.encoding import Encoded
 from nmca_lightning.models.gradient import GradientModel
 from nmca_lightning.models.nmca import NMCA
+from nmca_lightning.models.self_supervised import DCCAEY, InfoNCE, VICReg
 
 __all__ = [
     "CCA",
     "DCCA",
     "DCCAE",
+    "DCCAEY",
     "DGCCA",
     "KCCA",
     "NMCA",
@@ -19,6 +21,8 @@ __all__ = [
     "ClosedFormModel",
     "Encoded",
     "GradientModel",
+    "InfoNCE",
     "MultiviewModel",
     "SplineNMCA",
+    "VICReg",
 ]

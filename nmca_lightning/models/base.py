@@ -83,7 +83,8 @@ class MultiviewModel(LightningModule):
         bounds = {
             index: width
             for index, (width, step) in enumerate(zip(self.widths, preparation, strict=True))
-            if self.is_solved or not isinstance(step, Unscaled)
+            # An encoder may be wider than its view.
+            if self.is_solved or not (isinstance(step, Unscaled) or n_components)
         }
         self.n_components = checked_count(n_components, bounds, len(self.widths))
         self.save_hyperparameters(ignore=["encoder", "optimizer", "lr_scheduler"], logger=False)
@@ -97,6 +98,8 @@ class MultiviewModel(LightningModule):
     def record(self) -> Record:
         return self.predictor.record
 
+    # Only a training step's networks and losses gain from being compiled.
+    @torch.compiler.disable
     def forward(self, views: Sequence[Any], covariates: Any = None) -> list[Any]:
         """Each view's (rows, K) components; None for None. A fit with ``covariates`` needs them."""
         return self.predictor(with_covariates(views, covariates, self.record))
@@ -105,6 +108,7 @@ class MultiviewModel(LightningModule):
         """(rows, K) the best estimate from the views given."""
         return self.predict_views(views, covariates)[0]
 
+    @torch.compiler.disable
     def predict_views(self, views: Sequence[Any], covariates: Any = None) -> torch.Tensor:
         """(1 + views, rows, K) the shared estimate, then each view's own."""
         return self.predictor.predict_views(with_covariates(views, covariates, self.record))

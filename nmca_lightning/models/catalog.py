@@ -11,6 +11,7 @@ from nmca_lightning.models.checkpoints import rebuild
 from nmca_lightning.models.classical import CCA, KCCA, PCA, SplineNMCA
 from nmca_lightning.models.deep_cca import DCCA, DCCAE, DGCCA
 from nmca_lightning.models.nmca import NMCA
+from nmca_lightning.models.self_supervised import DCCAEY, InfoNCE, VICReg
 
 MODELS: dict[str, type[MultiviewModel]] = {
     "spline": SplineNMCA,
@@ -18,6 +19,9 @@ MODELS: dict[str, type[MultiviewModel]] = {
     "dcca": DCCA,
     "dccae": DCCAE,
     "dgcca": DGCCA,
+    "dcca-ey": DCCAEY,
+    "infonce": InfoNCE,
+    "vicreg": VICReg,
     "cca": CCA,
     "kcca": KCCA,
     "pca": PCA,

@@ -20,7 +20,7 @@ class DCCA(GradientModel):
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer.accumulate_grad_batches > 1:
             raise InputError(
-                "A correlation is not a sum over rows, so accumulating gradients would not make "
+                "This loss is not a sum over rows, so accumulating gradients would not make "
                 "its batch larger. Raise batch_size instead"
             )
         super().setup(stage)

@@ -93,15 +93,12 @@ class BatchEncoder:
 
     def __call__(self, batch: Batch, key: tuple[int, ...] = ()) -> list[Encoded]:
         """``key`` seeds the noise, so that a resumed run repeats it."""
-        predictor, towers = self.predictor, self.predictor.networks
-        # When all rows fit in one batch, the loader hands over the same one at every step.
-        if self._last[0] is not batch:
-            check_shapes(predictor.shapes, batch.views, predictor.record.names)
-            prepared = (predictor.inputs(index, batch.views) for index in range(len(towers)))
-            self._last = batch, [tower.cast(x) for tower, x in zip(towers, prepared, strict=True)]
-        scaled = self._last[1]
+        towers, scaled = self.predictor.networks, self._scaled(batch)
         inputs, code_noise = self._noisy(scaled, batch, key)
-        features = apply_each([tower.encoder for tower in towers], inputs)
+        if any(tower.mixes for tower in towers):
+            features = [tower.encode(x) for tower, x in zip(towers, inputs, strict=True)]
+        else:
+            features = list(apply_each([tower.encoder for tower in towers], inputs))
         embeddings = [tower(x, f) for tower, x, f in zip(towers, inputs, features, strict=True)]
         has = [present(view)[:, None] if self.may_lack_views else None for view in batch.views]
         # DDP averages the processes' gradients.
@@ -110,6 +107,17 @@ class BatchEncoder:
             map(Encoded, scaled, features, embeddings, code_noise, has, [weight] * len(has))
         )
 
+    @torch.compiler.disable
+    def _scaled(self, batch: Batch) -> list[Tensor]:
+        predictor, towers = self.predictor, self.predictor.networks
+        # When all rows fit in one batch, the loader hands over the same one at every step.
+        if self._last[0] is not batch:
+            check_shapes(predictor.shapes, batch.views, predictor.record.names)
+            prepared = (predictor.inputs(index, batch.views) for index in range(len(towers)))
+            self._last = batch, [tower.cast(x) for tower, x in zip(towers, prepared, strict=True)]
+        return self._last[1]
+
+    @torch.compiler.disable
     def _noisy(self, scaled: list[Tensor], batch: Batch, key: tuple[int, ...]) -> tuple[Any, Any]:
         if not self.noises:
             return scaled, [0.0] * len(scaled)

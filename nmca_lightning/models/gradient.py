@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
+import torch
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from torch import Tensor
 
@@ -35,11 +37,12 @@ class GradientModel(NetworkModel):
             where rows are plentiful; else 0.
         averaging_steps: Steps over which weights are averaged; 200 for MLPs, else 1.
         keep_best: False leaves the last weights instead of the best. By default it is True, unless
-            a ``ModelCheckpoint`` monitors something other than the correlation.
+            a ``ModelCheckpoint`` monitors something other than ``monitor``.
         encoder_learning_rate: A rate of their own for the encoders, or for each, as for a backbone.
         optimizer: Makes an optimiser from parameter groups, in place of AdamW.
         lr_scheduler: Makes a scheduler from the optimiser.
         lr_scheduler_interval: When the scheduler steps.
+        monitor: The score that chooses the best state and stops a fit. "probe" needs labels.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class GradientModel(NetworkModel):
         optimizer: OptimizerCallable | None = None,
         lr_scheduler: LRSchedulerCallable | None = None,
         lr_scheduler_interval: Literal["epoch", "step"] = "epoch",
+        monitor: Literal["correlation", "recall", "probe"] = "correlation",
         **kwargs: Any,
     ) -> None:
         super().__init__(view_shapes, n_components, **kwargs)
@@ -102,6 +106,18 @@ class GradientModel(NetworkModel):
         self.best, self.average = Best(), Average(self, 1)
         super().setup(stage)
         self._choose_recipe()
+        if stage != "fit":
+            return
+        # A loaded model is in eval mode. Modules that the user froze in a fresh one stay so.
+        if not self.training:
+            self.train()
+        for callback in self._averagers():
+            # It copied the model before the fit had made its networks.
+            callback.setup(self.trainer, self, stage)
+
+    def _averagers(self) -> list[WeightAveraging]:
+        callbacks = getattr(self.trainer, "callbacks", [])
+        return [callback for callback in callbacks if isinstance(callback, WeightAveraging)]
 
     def configure_optimizers(self) -> Any:
         return optimizers.configure(self)
@@ -114,9 +130,6 @@ class GradientModel(NetworkModel):
     def on_train_start(self) -> None:
         feed: Any = self.feed
         saved, self.resumed = self.resumed, {}
-        # A loaded model is in eval mode. Modules that the user froze in a fresh one stay so.
-        if not self.training:
-            self.train()
         self.seed = self.processes.decide(lambda: saved.get("seed", self.seed))
         self._encoder = BatchEncoder(
             self.predictor, self.processes, self.recipe, feed.rows("train"), feed.may_lack_views()
@@ -128,13 +141,15 @@ class GradientModel(NetworkModel):
             self.best.update(self, keep_last=True, is_solved=start.directions is not None)
             if start.kernel_maps is not None:
                 start_towers(self.towers, start.kernel_maps)
-        self.average = Average(self, self.recipe.averaging_steps, self.global_step)
+        span = 1 if self._averagers() else self.recipe.averaging_steps
+        self.average = Average(self, span, self.global_step)
         for value, stored in zip(self.average.values, saved.get("average", []), strict=False):
             value.copy_(stored)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.average.update(self.global_step)
 
+    @torch.compiler.disable(recursive=False)
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         assert self._encoder is not None
         batch, key = as_batch(batch), (self.seed, self.global_step, batch_idx)
@@ -143,18 +158,23 @@ class GradientModel(NetworkModel):
             terms = self._terms(self._encoder(batch, key), batch)
         first, *others = terms.values()
         loss = sum(others, first)
+        self._log_step({**terms, "loss": loss}, len(batch.views[0]))
+        return loss
+
+    @torch.compiler.disable
+    def _log_step(self, terms: dict[str, Tensor], n_rows: int) -> None:
         # One call of self.log costs a fifth of a fast step.
         if (self.global_step + 1) % max(1, getattr(self.trainer, "log_every_n_steps", 1)) == 0:
-            values = {f"train/{name}": v.detach() for name, v in {**terms, "loss": loss}.items()}
-            self.log_dict(values, sync_dist=True, batch_size=len(batch.views[0]))
-        return loss
+            values = {f"train/{name}": value.detach() for name, value in terms.items()}
+            values["train/learning_rate"] = self.trainer.optimizers[0].param_groups[0]["lr"]
+            self.log_dict(values, sync_dist=True, batch_size=n_rows)
 
     def _keeps_best(self) -> bool:
         if (given := self.hparams["keep_best"]) is not None:
             return given
         # A checkpoint must hold the weights that its monitor measured.
         monitors = {getattr(own, "monitor", None) for own in self.trainer.checkpoint_callbacks}
-        return monitors <= {None, "score", "val/correlation"}
+        return monitors <= {None, "score", f"val/{self.hparams['monitor']}"}
 
     def _update_best(self) -> None:
         if self.best.last_step != self.global_step:
@@ -165,8 +185,10 @@ class GradientModel(NetworkModel):
     def on_validation_epoch_start(self) -> None:
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self._update_best()
-            self.log("score", self.best.last_score)
+            # For checkpoints that are written before the epoch ends. Loggers get it then.
+            self.log("score", self.best.last_score, logger=False)
 
+    @torch.compiler.disable
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         batch, encode = as_batch(batch), BatchEncoder(self.predictor, self.processes, self.recipe)
         with self.average.swapped_in(), seeded(self.device, self.seed):
@@ -178,6 +200,8 @@ class GradientModel(NetworkModel):
         self.log("score", self.best.last_score)
 
     def on_train_end(self) -> None:
+        if self._averagers():
+            self.best.last_step = -1  # It has just put its average in place.
         self._update_best()
         self.load_state_dict(self.best.state)
         self.average, self._encoder = Average(self, 1), None

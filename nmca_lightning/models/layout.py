@@ -9,7 +9,7 @@ from nmca_lightning._predictor.predictor import Predictor
 from nmca_lightning._predictor.preparation import Unscaled
 from nmca_lightning._predictor.towers import Tower
 from nmca_lightning.encoders import MLP, Channelwise
-from nmca_lightning.encoders.registry import Built, build_encoder, per_view
+from nmca_lightning.encoders.registry import Built, build_encoder, per_view, probe
 from nmca_lightning.errors import InputError
 
 # The usual names come first, or the command line would look for each among all torch's modules.
@@ -43,16 +43,21 @@ class Layout:
             )
         tie = hparams["tie_weights"]
         self.tied = list(range(len(shapes))) if tie is True else sorted(tie or [])
-        if not set(self.tied) <= set(range(len(shapes))) or len({shapes[n] for n in self.tied}) > 1:
-            raise InputError(f"tie_weights needs views of one shape, numbered from 0; got {tie}")
+        if not set(self.tied) <= set(range(len(shapes))):
+            raise InputError(f"tie_weights needs views that are numbered from 0; got {tie}")
         if len({repr(self.choices[n]) for n in self.tied}) > 1:
             raise InputError("Views whose weights are tied must be given the same encoder")
-        self.warm = not hparams["random_start"] and all(
-            (choice in ("auto", "channelwise", "mlp") or type(choice) in (Channelwise, MLP))
-            and len(shape) == 1
-            and None not in shape
-            and scaling in ("auto", "channel")
-            for choice, shape, scaling in zip(self.choices, shapes, scalings, strict=True)
+        has_room = hparams["n_components"] <= sorted(shape[0] or 0 for shape in shapes)[-2]
+        self.warm = (
+            has_room
+            and not hparams["random_start"]
+            and all(
+                (choice in ("auto", "channelwise", "mlp") or type(choice) in (Channelwise, MLP))
+                and len(shape) == 1
+                and None not in shape
+                and scaling in ("auto", "channel")
+                for choice, shape, scaling in zip(self.choices, shapes, scalings, strict=True)
+            )
         )
 
     @property
@@ -64,7 +69,7 @@ class Layout:
         for index, (choice, shape) in enumerate(zip(self.choices, self.shapes, strict=True)):
             name = predictor.record.names[index]
             if index in self.tied[1:]:
-                built.append(built[self.tied[0]])
+                built.append(probe(built[self.tied[0]].encoder, shape, name))
                 continue
             if choice == "auto" and None in shape:
                 raise InputError(f"{name} varies in length, so it needs an encoder of your own")
@@ -72,7 +77,7 @@ class Layout:
             built.append(
                 build_encoder(automatic if choice == "auto" else choice, shape, self.options, name)
             )
-            if built[-1].n_features < predictor.n_components:
+            if 0 < built[-1].n_features < predictor.n_components:
                 raise InputError(
                     f"The encoder of {name} gives {built[-1].n_features} features, too few for "
                     f"{predictor.n_components} components"

@@ -1,10 +1,10 @@
 """The base of models that have a network for each view."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nmca_lightning._data.rows import Rows
 from nmca_lightning._numerics.moments import blank_missing
@@ -14,9 +14,10 @@ from nmca_lightning._predictor.readings import as_read
 from nmca_lightning._predictor.record import RECORD, Record
 from nmca_lightning._predictor.towers import Tower, start_towers
 from nmca_lightning._storage.values import plain
+from nmca_lightning.encoders import MLP, Channelwise
 from nmca_lightning.encoders.registry import describe
 from nmca_lightning.errors import InputError
-from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes
+from nmca_lightning.models.base import MultiviewModel, Scaling, ViewShapes, with_covariates
 from nmca_lightning.models.encoding import seeded
 from nmca_lightning.models.layout import Choice, Layout
 from nmca_lightning.models.warm_start import WarmStart, curves_start
@@ -39,6 +40,11 @@ def adjusted_start(predictor: Predictor, rows: Rows, start: WarmStart) -> WarmSt
         return WarmStart(mixes=start.mixes)
     fit = fit_linear(prepared, rows, predictor.n_components, fewest=predictor.n_components)
     return WarmStart(fit.directions, start.mixes)
+
+
+def _plain_name(name: str) -> str:
+    """A weight has one name, whether or not its encoder is compiled."""
+    return name.replace("_orig_mod.", "")
 
 
 class NetworkModel(MultiviewModel):
@@ -75,6 +81,15 @@ class NetworkModel(MultiviewModel):
     def towers(self) -> Any:
         return self.predictor.networks
 
+    @property
+    def encoders(self) -> list[nn.Module]:
+        """Each view's encoder: the trained copy of the one that was given."""
+        return [tower.encoder for tower in self.towers]
+
+    def features(self, views: Sequence[Any], covariates: Any = None) -> list[Any]:
+        """What each view's encoder makes of it: (rows, features); None for None."""
+        return self.predictor.encoded(with_covariates(views, covariates, self.record))
+
     def table_encoder(self) -> str:
         """What "auto" stands for on tables; "" leaves that to ``solve_start``."""
         return "mlp"
@@ -91,12 +106,26 @@ class NetworkModel(MultiviewModel):
             self.layout.build(self.predictor, table_encoder, self.decoder_inputs)
             self.towers.to(self.predictor.device, self.dtype).train(self.training)
 
+    def _limit_rows(self) -> None:
+        """An encoder of the user's own may have memory for no more rows than a step has."""
+        for tower in self.towers if self.record.encoder else ():
+            if self.feed and not isinstance(tower.encoder, MLP | Channelwise):
+                tower.most_rows = self.feed.batch_size
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._limit_rows()
+
     def start(self, rows: Rows, progress: Progress) -> None:
+        self._limit_rows()
         self.warm_start = self.solve_start(rows, progress)
         if self.record.adjusts:
             self.warm_start = adjusted_start(self.predictor, rows, self.warm_start)
         if not self.record.encoder:
             self._build("mlp" if self.warm_start.mixes else "channelwise")
+        if any(isinstance(tower.project, nn.LazyLinear) for tower in self.towers):
+            with seeded(torch.device("cpu"), self.seed):
+                self.predictor.unadjusted(next(iter(rows)).views)
         if any(tower.mixes for tower in self.towers):
             self.predictor.preparation.hide_shared_gaps(as_read(self.record, rows))
         if self.warm_start.directions is not None:
@@ -108,7 +137,12 @@ class NetworkModel(MultiviewModel):
             name = Record.from_tensor(state_dict[RECORD]).encoder
             if name and name != self.record.encoder:
                 self._build(name)
-        return super().load_state_dict(state_dict, *args, **kwargs)
+        names = {_plain_name(name): name for name in super().state_dict()}
+        state = {names.get(_plain_name(name), name): v for name, v in state_dict.items()}
+        return super().load_state_dict(state, *args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return {_plain_name(name): v for name, v in super().state_dict(*args, **kwargs).items()}
 
     def arguments(self) -> dict[str, Any]:
         if not self.record.encoder:

@@ -61,7 +61,8 @@ class NMCA(GradientModel):
 
     def table_encoder(self) -> str:
         # Only an MLP has dropout, and only it can keep up with a convolution.
-        if self.hparams["dropout"] or any(len(shape) > 1 for shape in self.view_shapes):
+        is_mixed = any(len(shape) > 1 or None in shape for shape in self.view_shapes)
+        if self.hparams["dropout"] or is_mixed or self.n_components > sorted(self.widths)[-2]:
             return "mlp"
         return "" if self.layout.warm and self.layout.is_automatic else "channelwise"
 

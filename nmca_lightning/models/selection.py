@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.groups import codes
 from nmca_lightning._numerics.linalg import component_correlations
 from nmca_lightning._numerics.moments import ViewMoments
 from nmca_lightning._numerics.processes import Processes
 from nmca_lightning._predictor.predictor import Predictor
-from nmca_lightning.errors import CollapseError
+from nmca_lightning.errors import CollapseError, InputError
+from nmca_lightning.metrics import CrossViewRecall, LinearProbe
 from nmca_lightning.solvers.linear import Directions, RidgePath
 from nmca_lightning.solvers.robust import robust_residuals
 
@@ -71,12 +73,23 @@ def _align(embeddings: Tensor, names: list[str]) -> Directions:
     return path.solve([0.0] * n_views, count)
 
 
+def _row_score(monitor: str, components: Tensor, rows: Rows) -> float:
+    if monitor == "recall":
+        return float(CrossViewRecall(sync_on_compute=False)(list(components)))
+    if monitor != "probe" or rows.data.labels is None:
+        raise InputError(
+            f"monitor must be 'correlation', 'recall' or, with labels, 'probe', not {monitor!r}"
+        )
+    classes = torch.as_tensor(codes(rows.data.labels[rows.index]))
+    return float(LinearProbe(sync_on_compute=False)(list(components), classes))
+
+
 class Best:
     """The state that has done best on the validation rows, or else on the training rows.
 
     Attributes:
         state: Its ``state_dict``; empty before the first ``update``.
-        score, step: Its mean correlation, and when it was found. Step 0 is the start.
+        score, step: Its monitored score, and when it was found. Step 0 is the start.
         residual_limit: A solved start's typical disagreement. A single far-off row can decide the
             correlation, so a challenger must not be worse on the other rows either.
         last_score, last_step: Of the latest ``update``.
@@ -100,18 +113,22 @@ class Best:
         # A tower can find covariates again in the spread of its adjusted input.
         predictor.fit_adjustment(train)
         embeddings = _embed(predictor, train, processes)
-        others = embeddings if val is None else _embed(predictor, val.sample(_MOST_ROWS), processes)
+        judged = train if val is None else val.sample(_MOST_ROWS)
+        others = embeddings if val is None else _embed(predictor, judged, processes)
 
-        def score() -> tuple[Directions, Tensor, float]:
+        def score() -> tuple[Directions, Tensor, float, float]:
             directions = _align(embeddings, predictor.record.names)
             if is_solved:
                 directions = Directions.identity(len(embeddings), predictor.n_components)
             scored = directions(list(others))
             residual = float(robust_residuals(scored).log().mean())
-            return directions, component_correlations(scored), residual
+            monitor, correlations = model.hparams["monitor"], component_correlations(scored)
+            if monitor == "correlation":
+                return directions, correlations, float(correlations.mean()), residual
+            return directions, correlations, _row_score(monitor, scored, judged), -math.inf
 
-        directions, correlations, residual = processes.decide(score)
-        self.last_score, self.last_step = float(correlations.mean()), model.global_step
+        directions, correlations, self.last_score, residual = processes.decide(score)
+        self.last_step = model.global_step
         wins = keep_last or (self.last_score > self.score and residual <= self.residual_limit)
         predictor.set_heads(directions)
         held_out = None if val is None else correlations

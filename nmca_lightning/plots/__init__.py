@@ -10,9 +10,11 @@ from nmca_lightning.plots.components import (
     plot_time_courses,
 )
 from nmca_lightning.plots.responses import plot_responses
+from nmca_lightning.plots.signals import plot_averages, plot_spectra
 
 __all__ = [
     "plot_agreement",
+    "plot_averages",
     "plot_by_label",
     "plot_components",
     "plot_correlations",
@@ -20,6 +22,7 @@ __all__ = [
     "plot_dependence",
     "plot_loadings",
     "plot_responses",
+    "plot_spectra",
     "plot_time_courses",
     "plot_topomaps",
     "plot_variance",

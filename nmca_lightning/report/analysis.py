@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import kurtosis
 from sklearn.utils.validation import check_is_fitted
 
 from nmca_lightning import __version__
@@ -26,6 +27,7 @@ from nmca_lightning.evidence import theory_conditions
 from nmca_lightning.evidence.origins import log_totals
 from nmca_lightning.plots.layout import channel_label
 from nmca_lightning.report.verdict import verdict
+from nmca_lightning.views.gather import is_mne
 
 _TOP_CHANNELS, _EXPLAINED_ROWS = 3, 20_000
 # A channel is stable if its loading's whole interval lies beyond this or, in a sparse fit, if it
@@ -81,6 +83,7 @@ class Analysis:
             raise InputError("A report needs held-out figures; fit with assess=True")
         self.fit, self.evidence, self.notes = fit, fit.evidence_, list(notes)
         self.settings = dict(fit.get_params(deep=False) if settings is None else settings)
+        data = MNEViews(data) if is_mne(data) else data
         self.recordings = data.recordings if isinstance(data, MNEViews) else None
         data = data.data if isinstance(data, MultiviewDataModule) else data
         self.data = fit.paired(data, groups, covariates)
@@ -159,6 +162,26 @@ class Analysis:
         evidence = found.assessment.evidence
         return {"correlations": evidence.correlations, "intervals": evidence.intervals}
 
+    def _outcome(self) -> dict[str, Any] | None:
+        if (fit := self.fit._outcome) is None:
+            return None
+        views = {
+            name: {
+                "score": score,
+                "channels": [[channel_label(table.index[c]), share] for c, share in channels],
+            }
+            for name, score, channels, table in zip(
+                self.data.names,
+                fit["view_scores"],
+                fit["channels"],
+                self.fit.loadings_,
+                strict=True,
+            )
+        }
+        measure = "balanced accuracy" if fit["classes"] else "R²"
+        chance = 1 / len(fit["classes"]) if fit["classes"] else 0
+        return {"measure": measure, "score": fit["score"], "chance": chance, "views": views}
+
     def _monitors(self) -> dict[str, np.ndarray]:
         channels = {} if self.recordings is None else self.recordings.monitors
         return {
@@ -216,6 +239,8 @@ class Analysis:
                 "centres_groups": fit.model_.record.centres_groups,
                 "explained_by": self._explained(),
                 "curves": fit.curves_,
+                "outcome": self._outcome(),
+                "kurtosis": kurtosis(self.components, nan_policy="omit") if count else [],
                 "kernel": self._kernel(),
                 "caveats": self.data.caveats,
                 "notes": self.notes,

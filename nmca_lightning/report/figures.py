@@ -36,8 +36,8 @@ def _intervals(analysis: Analysis) -> list[np.ndarray] | None:
 
 def report_figures(analysis: Analysis) -> dict[str, Figure]:
     """Those that apply of ``variance``, ``correlations``, ``agreement``, ``components``,
-    ``labels``, ``loadings``, ``curves``, ``responses``, ``time_courses``, ``dependence`` and
-    ``topomaps``."""
+    ``labels``, ``loadings``, ``curves``, ``responses``, ``time_courses``, ``dependence``,
+    ``topomaps``, ``spectra`` and ``averages``."""
     fit, evidence, data = analysis.fit, analysis.evidence, analysis.data
     scores = evidence.correlations, evidence.intervals, evidence.linear, evidence.null
     figures = {"correlations": plots.plot_correlations(*scores, fit.n_components_)}
@@ -66,4 +66,9 @@ def report_figures(analysis: Analysis) -> dict[str, Figure]:
     if analysis.recordings is not None:
         heads = plots.plot_topomaps(analysis.recordings.patterns(analysis.components))
         figures |= {} if heads is None else {"topomaps": heads}
+        first = analysis.recordings.recordings[0]
+        trials = analysis.recordings.trials(analysis.components)
+        figures["spectra"] = plots.plot_spectra(np.nan_to_num(trials), first.info["sfreq"])
+        if first.kind == "epochs":
+            figures["averages"] = plots.plot_averages(trials, first.times, first.conditions)
     return figures

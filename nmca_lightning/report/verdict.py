@@ -11,6 +11,8 @@ from nmca_lightning.evidence import LEVEL
 # Beyond these a component shares a quarter of its variance with an EOG or ECG channel, or
 # a fifth of it does not come back in a refit.
 _FOLLOWS, _STABLE = 0.5, 0.9
+# Blinks and heartbeats have more excess kurtosis than this, and the brain's rhythms less.
+_BURSTS = 3
 _LISTED, _LARGE_SHARE = 6, 0.25
 
 
@@ -87,6 +89,12 @@ def _evidence(summary: dict[str, Any]) -> Iterator[str]:
         yield f"A refit on other rows does not closely reproduce {_named(shaky, noun)}."
     if evidence["verdict"] != "found":
         yield evidence["scheme"]
+
+
+def _outcome(summary: dict[str, Any]) -> Iterator[str]:
+    if outcome := summary["outcome"]:
+        score, chance = (correlation_text(outcome[name]) for name in ("score", "chance"))
+        yield f"The outcome's held-out {outcome['measure']} is {score}, where chance is {chance}."
 
 
 def _sharing(summary: dict[str, Any]) -> Iterator[str]:
@@ -167,11 +175,20 @@ def _meaning(summary: dict[str, Any]) -> Iterator[str]:
             yield f"{gaussian.capitalize()} look Gaussian, so ISA cannot separate them."
     for name, values in summary["eog_ecg"].items():
         if close := [k for k, value in enumerate(values) if abs(value) >= _FOLLOWS]:
-            yield (
-                f"{name} correlates with {_named(close)} at {_series([values[k] for k in close])}: "
-                "that may be the eyes or the heart, and not the brain. In Python, "
-                f"data.with_views(fit.remove(data.data, {close})) gives the recording without it."
-            )
+            at = _series([values[k] for k in close])
+            yield f"{name} correlates with {_named(close)} at {at}."
+    follows = [
+        [abs(value) >= _FOLLOWS for value in values] for values in summary["eog_ecg"].values()
+    ]
+    if bursts := [
+        k
+        for k, excess in enumerate(summary["kurtosis"])
+        if excess and excess > _BURSTS and any(each[k] for each in follows)
+    ]:
+        yield (
+            f"Bursts in {_named(bursts)} may be the eyes or the heart. In Python, data.with_views("
+            f"fit.remove(data, {bursts}, above=3)) gives the recording without them."
+        )
 
 
 def verdict(summary: dict[str, Any]) -> list[str]:
@@ -179,6 +196,7 @@ def verdict(summary: dict[str, Any]) -> list[str]:
     return [
         _headline(summary),
         *summary["caveats"],
+        *_outcome(summary),
         *_sharing(summary),
         *_evidence(summary),
         *_design(summary),

@@ -22,7 +22,13 @@ from nmca_lightning._numerics.linalg import (
 from nmca_lightning._numerics.moments import ViewMoments, is_complete, may_have_gaps, spans
 from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning.errors import CollapseError
-from nmca_lightning.solvers.subspace import FULL_RANK, in_bases, row_space, strong_axes, with_partners
+from nmca_lightning.solvers.subspace import (
+    FULL_RANK,
+    in_bases,
+    row_space,
+    strong_axes,
+    with_partners,
+)
 
 # From views to float64 (rows, width) features, roughly centred; NaN in rows that lack the view.
 Features = Callable[[list[Tensor]], list[Tensor]]

@@ -17,6 +17,7 @@ _ABOUT_ITSELF = (
 _STRAY_WARNINGS = (
     *_ABOUT_ITSELF,
     "GPU available but not used",
+    r"Found \d+ module\(s\) in eval mode",
     ".*It is recommended to use `self.log.*sync_dist=True",
     "You're resuming from a checkpoint that ended before the epoch ended",
     "Checkpoint directory .* exists and is not empty",

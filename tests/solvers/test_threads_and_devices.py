@@ -40,7 +40,11 @@ CASES = {
     "kernel": lambda: (with_gaps(linear(300, 5, 5)), {"model": "auto"}, {}),
     "wide": lambda: (linear(700, 800, 10), {"model": "cca"}, {}),
     "pca": lambda: (linear(50, 80, 10), {"model": "pca"}, {}),
-    "covariates": lambda: (linear(300, 5, 5), {}, {"covariates": PEOPLE, "groups": PEOPLE.index % 4}),
+    "covariates": lambda: (
+        linear(300, 5, 5),
+        {},
+        {"covariates": PEOPLE, "groups": PEOPLE.index % 4},
+    ),
     "sparse counts": lambda: (
         [np.exp(view / 2).round() for view in linear(200, 30, 30)],
         {"n_selected": 5, "depth": True},
@@ -120,7 +124,9 @@ def test_a_gpu_finds_what_the_cpu_finds(case, tmp_path):
     views, options, given = CASES[case]()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    cpu, gpu = (SharedComponents(2, device=d, **options).fit(views, **given) for d in ("cpu", "cuda"))
+    cpu, gpu = (
+        SharedComponents(2, device=d, **options).fit(views, **given) for d in ("cpu", "cuda")
+    )
     assert torch.cuda.max_memory_allocated() > before
     gpu.save(tmp_path / "fit.ckpt")
     found = SharedComponents.load(tmp_path / "fit.ckpt").shared(views, **given)

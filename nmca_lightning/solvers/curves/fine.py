@@ -40,7 +40,8 @@ def _stages(sample: Sample, start: Candidate) -> Iterator[tuple[Candidate, Curve
         data = Disagreement(start.basis, values, widths, weights, values.new_full([width], ridge))
         penalty = log_slope_penalty(start.basis.size - 1, 0, 0.2)
         objective = Objective(data, likelihood, 1, penalty, start.basis.gaps)
-        curves = objective.minimise(start.steps, 5e-4 * width)
+        # Few channels can creep along a narrow valley, and their steps cost little.
+        curves = objective.minimise(start.steps, 5e-6 * width * min(width, 100))
         features = sample.by_view(curves.only(marginals.varies)(values))
         directions = sample.heads(features, weights, [NO_RIDGE] * len(widths))
         return curves, directions, directions(features)

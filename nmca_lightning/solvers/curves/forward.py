@@ -123,7 +123,7 @@ def _common_heads(sample: Sample, linearizers: Sequence[Linearizer], rows: Tenso
     features = linearize(linearizers, sample.views)
     inverses = [torch.linalg.pinv(view.factors.loadings).T for view in linearizers]
     # The ridge acts on the factors, so that none which a view hardly sees is blown up.
-    found = sample.heads(list(map(torch.matmul, features, inverses)), rows, [0.03] * len(features))
+    found = sample.heads(list(map(torch.matmul, features, inverses)), rows, [0.003] * len(features))
     common = sum(torch.linalg.pinv(weights).T for weights in found.weights)
     return Directions([inverse @ common for inverse in inverses], found.offsets).standardised(
         features

@@ -91,7 +91,8 @@ class Linearizer:
             values = self.heights(view) if may_have_gaps(view) else view.flatten(1).T
             return self.factors.fill_errors(values, weights)
         both = torch.cat([view.double(), estimate], dim=1)
-        return by_blocks(lambda rows: sensors.errors(*rows.T.chunk(2), weights), both)
+        width = view.shape[1]
+        return by_blocks(lambda x: sensors.errors(x.T[:width], x.T[width:], weights), both)
 
 
 def linearize(linearizers: Sequence[Linearizer], views: Sequence[Tensor]) -> list[Tensor]:
