@@ -30,7 +30,7 @@ def _parts(draw: simulated.Draw) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _recovered(draw: simulated.Draw) -> tuple[np.ndarray, str, float]:
-    """The sources of all rows, the kinds of curve that were chosen, and the fit's CPU seconds."""
+    """The sources of all rows, the kinds of curve that were chosen, and the fit's seconds."""
     train = [view[_parts(draw)[0]] for view in draw.views]
     fit, seconds = timed(_fit, train, draw.sources.shape[1])
     kinds = "+".join(sorted({own["kind"] for own in fit.curves_}))
@@ -125,7 +125,7 @@ def gaps(
 
 
 def _scores(method: baselines.Method, study: tables.Study, train: np.ndarray) -> list[float]:
-    """Pearson, Spearman and label accuracy on the other rows, and the CPU seconds."""
+    """Pearson, Spearman and label accuracy on the other rows, and the seconds."""
     parts = [[view[rows] for view in study.views] for rows in (train, ~train)]
     (fitted, found), seconds = timed(method, *parts, study.n_components)
     accuracy = np.nan

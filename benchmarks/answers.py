@@ -178,7 +178,7 @@ def blinks(root: Path, above: tuple[float, ...] = (3,)):
         cleaned = {"Untouched": test, "MNE's ICA": ica.apply(test.copy(), exclude=[blink])}
         known, new = (MNEViews(half, ["eeg", "eog"]) for half in (train, test))
         for model in ("cca", "spline"):
-            fit = SharedComponents(2, model, assess=False, progress=False).fit(known)
+            fit = SharedComponents(2, model, 0, isa=True, assess=False, progress=False).fit(known)
             shared = fit.shared(known)
             blink = int(np.power(shared / shared.std(axis=0), 4).mean(axis=0).argmax())
             for limit in (0, *above):

@@ -150,7 +150,7 @@ def unrelated(
     cases: int = 200, only: tuple[str, ...] = (), model: str = "spline", seed: int = 1000
 ):
     """How often unrelated views of each kind give any component."""
-    heading("Views", f"Any component, of {cases}", "Unmarked", "CPU seconds a fit")
+    heading("Views", f"Any component, of {cases}", "Unmarked", "Seconds a fit")
     for name, draws in cases_of(UNRELATED | DESIGNS, only, cases, seed, strength=0):
         fits, seconds = zip(*(timed(auto, v, model, **given) for v, given, _ in draws), strict=True)
         marks = [fit.evidence_.marks[0] for fit in fits if fit.n_components_]
@@ -216,7 +216,7 @@ def sharing(cases: int = 100, peer: bool = True, model: str = "spline", seed: in
     """How often K, and the views that share each component, are right."""
     methods = {"Ours": lambda views: auto(views, model).shared_by_.to_numpy()}
     methods |= {"mofapy2": mofa_members} if peer else {}
-    heading("Method", f"Right K, of {cases}", "Right views too", "CPU seconds a fit")
+    heading("Method", f"Right K, of {cases}", "Right views too", "Seconds a fit")
     for name, method in methods.items():
         results = []
         for case in range(cases):
@@ -351,7 +351,7 @@ def air(root: Path, counts: tuple[int | str, ...] = ("auto", 1, 2, 3)):
 
 
 def cost(most_rows: int = 100_000, seed: int = 1000):
-    """CPU seconds of one whole fit, with and without the evidence."""
+    """Seconds of one whole fit, with and without the evidence."""
     heading("Data", "assess=False", "Default", "auto")
     for n_rows, k, width in [(200, 2, 5), (1000, 2, 5), (2000, 4, 10), (100_000, 2, 8)]:
         if n_rows <= most_rows:

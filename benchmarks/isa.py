@@ -72,7 +72,7 @@ def untidy(
 
 
 def speed(rows: int = 20_000, components: int = 20, seed: int = 0) -> None:
-    """CPU seconds to fit and to transform a mixture of shapes."""
+    """Seconds to fit and to transform a mixture of shapes."""
     data, mixing, sizes = draw_case("clean", seed, rows, components)
     isa, seconds = timed(_fit, data, seed)
     error = amari_index(isa.components_ @ mixing, sizes, isa.groups_)
@@ -82,7 +82,7 @@ def speed(rows: int = 20_000, components: int = 20, seed: int = 0) -> None:
 
 
 def patches(rows: int = 20_000, seed: int = 0) -> None:
-    """CPU seconds for 40 dimensions of a photograph's patches, by default and in ten groups."""
+    """Seconds for 40 dimensions of a photograph's patches, by default and in ten groups."""
     image = load_sample_image("china.jpg").mean(axis=2)
     data = extract_patches_2d(image, (8, 8), max_patches=rows, random_state=seed).reshape(-1, 64)
     data -= data.mean(axis=1, keepdims=True)

@@ -46,7 +46,7 @@ def cvep(folder: Path, models: tuple[str, ...] = ("cca", "spline", "dcca")) -> N
     """EEG against 36 lags of a flashing code: the first 30 trials train, and the last 40 test."""
     eeg, codes, shown = _cvep(folder)
     lags, n_times, short = range(36), eeg.shape[1], 252
-    heading("Method", "Test rows", "Those with all lags", "Decoded from 2.1 s", "Curves", "CPU s")
+    heading("Method", "Test rows", "Those with all lags", "Decoded from 2.1 s", "Curves", "Seconds")
 
     def report(name: str, of_eeg: Any, of_code: Any, *rest: Any) -> None:
         found = np.stack([of_eeg(trial) for trial in eeg[-40:]])
@@ -90,7 +90,7 @@ def _listening(n_rows: int, n_features: int) -> list[np.ndarray]:
 
 
 def _hour(method: str, n_features: int) -> tuple[float, float, float]:
-    """CPU seconds, peak MiB, and the first correlation in a further minute."""
+    """Seconds, peak MiB, and the first correlation in a further minute."""
     n_rows, lags = 3600 * 128, range(32)
     views = _listening(n_rows + 60 * 128, n_features)
     train, test = [view[:n_rows] for view in views], [view[n_rows:] for view in views]
@@ -113,7 +113,7 @@ def _hour(method: str, n_features: int) -> tuple[float, float, float]:
 
 def hour(n_features: int = 1, methods: tuple[str, ...] = ("cca", "spline", "meegkit")) -> None:
     """An hour of 64 channels at 128 Hz and of a stimulus, with 32 lags of both."""
-    heading("Method", "CPU s", "Peak MiB", "Correlation in a further minute")
+    heading("Method", "Seconds", "Peak MiB", "Correlation in a further minute")
     for method in methods:
         row(method, *isolated(_hour, method, n_features))
 

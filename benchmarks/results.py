@@ -139,7 +139,7 @@ def sparse(
             kept = np.vstack(getattr(fit, "best_estimator_", fit).weights_)[:, 0] != 0
             hits = np.sum(kept & active)
             found[name].append([hits, kept.sum(), 2 * hits / (kept.sum() + 12), seconds])
-    heading("Method", "Fewest active", "Most kept", "Mean F1", "CPU seconds")
+    heading("Method", "Fewest active", "Most kept", "Mean F1", "seconds")
     for name, results in found.items():
         hits, kept, scores, seconds = np.transpose(results)
         row(name, hits.min(), kept.max(), scores.mean(), np.median(seconds))

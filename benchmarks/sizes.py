@@ -36,11 +36,11 @@ def counts(rng, sources, width, rank, level):
 
 # Rows, each view's width, its sources, and the most units that the call is meant to take.
 INPUTS = {
-    "meg-eeg": (27_692, [130, 151], 30, 20),
-    "meg-eeg-full": (27_692, [130, 151], 100, 20),
-    "wide": (5000, [3000, 3000], 30, 25),
-    "30-views": (4000, [20] * 30, 10, 80),
-    "30-views-full": (4000, [20] * 30, 20, 80),
+    "meg-eeg": (27_692, [130, 151], 30, 6),
+    "meg-eeg-full": (27_692, [130, 151], 100, 15),
+    "wide": (5000, [3000, 3000], 30, 10),
+    "30-views": (4000, [20] * 30, 10, 50),
+    "30-views-full": (4000, [20] * 30, 20, 100),
     "counts": (50_000, [20_000, 100], 30, 10),
 }
 
@@ -58,7 +58,7 @@ def draw(name, noise, seed):
 
 
 def unit(views):
-    """The CPU seconds of a rank-50 SVD with 7 iterations of the views side by side."""
+    """The seconds of a rank-50 SVD with 7 iterations of the views side by side."""
     joined = sparse.hstack(views, "csr") if sparse.issparse(views[0]) else np.hstack(views)
     return min(timed(randomized_svd, joined, 50, n_iter=7, random_state=0)[1] for _ in range(2))
 
@@ -76,7 +76,7 @@ def sizes(inputs: tuple[str, ...] = tuple(INPUTS), noise: float = 0.1, seed: int
     Args:
         noise: Of the sensors, as a share of each channel's deviation.
     """
-    heading("Input", "CPU s", "Units", "Target", "Peak MiB added", "K", "dist")
+    heading("Input", "Seconds", "Units", "Target", "Peak MiB added", "K", "dist")
     for name in inputs:
         views, *held_out = draw(name, noise, seed)
         seconds, *rest = isolated(measure, views, *held_out)
@@ -109,7 +109,7 @@ def _seconds(feature, n_rows, width, n_views, seed):
 
 def growth(features: tuple[str, ...] = tuple(FEATURES), seed: int = 1000):
     """How much longer a fit of 2,000 rows of two 16-channel views takes with ten times as many."""
-    heading("Feature", "CPU s", "Rows", "Channels", "Views")
+    heading("Feature", "Seconds", "Rows", "Channels", "Views")
     for name in features:
         base = min(_seconds(name, 2000, 16, 2, seed) for _ in range(2))
         larger = [(20_000, 16, 2), (2000, 160, 2), (2000, 16, 20)]

@@ -28,6 +28,7 @@ from benchmarks.features import features
 from benchmarks.peers import DeepPeer, GroupedConvolutions, RowsAsLength, StepClock
 from benchmarks.sizes import growth, sizes
 from benchmarks.tables import STUDIES
+from benchmarks.targets import targets
 from nmca_lightning import SharedComponents
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.models import DCCA, NMCA
@@ -82,7 +83,7 @@ def steps(channels: int = 5, seeds: int = 10):
         "GAMCCA": lambda views: np.mean(GAMCCA(n_components=2).fit(views).transform(views), axis=0),
     }
     sets = [Synthetic(n_held_out=0, seed=1000 + seed).data for seed in range(seeds)]
-    heading("Fit", "CPU s", "dist", "As fast as 10,000 convolution steps")
+    heading("Fit", "Seconds", "dist", "As fast as 10,000 convolution steps")
     for name, fit in fits.items():
         found, seconds = zip(*(timed(fit, data.views) for data in sets), strict=True)
         distance = np.mean([dist(own, data.sources) for own, data in zip(found, sets, strict=True)])
@@ -107,7 +108,7 @@ def analyze(rows: int = 2000, digits: bool = True):
 
 
 def mofa(root: Path, splits: int = 3, first_seed: int = 7000):
-    """CPU seconds and test correlation on TEA-seq's 2,000 most variable genes and 46 proteins."""
+    """Seconds and test correlation on TEA-seq's 2,000 most variable genes and 46 proteins."""
     study = STUDIES["teaseq2000"](root)
     n_rows, count = len(study.views[0]), study.n_components
 
@@ -121,7 +122,7 @@ def mofa(root: Path, splits: int = 3, first_seed: int = 7000):
         f"K = {count}": partial(ours, n_components=count),
         "auto": partial(ours, n_components="auto"),
     }
-    heading("Method", "CPU s", "As fast", f"Test correlation of {count} components")
+    heading("Method", "Seconds", "As fast", f"Test correlation of {count} components")
     baseline = None
     for name, method in methods.items():
         results = []
@@ -165,4 +166,4 @@ def gpu(accelerator: str = "cuda", count: int = 90, sizes: tuple[str, ...] = tup
         row("cca-zoo", "", clock.milliseconds, "")
 
 
-COMMANDS = [sizes, growth, mofa, steps, analyze, gpu, features]
+COMMANDS = [targets, sizes, growth, mofa, steps, analyze, gpu, features]

@@ -47,7 +47,7 @@ def part(data, name):
 
 
 def trained(name, data, options=None, **trainer):
-    """A function from views to the trained model's components, and the CPU seconds of its fit."""
+    """A function from views to the trained model's components, and the seconds of its fit."""
     model = getattr(models, name.upper())(
         data.view_shapes, **{"n_components": K, **(options or {})}
     )
@@ -87,14 +87,14 @@ def deep(splits: int = 3, steps: int = 100, names: tuple[str, ...] = ("DCCA", "D
     """Deep CCA beside cca-zoo's, on fou + kar. The peer takes ``steps`` of 1,000 rows."""
     # The first fit also pays for imports.
     trained("DCCA", Digits(["fou", "kar"]), max_steps=3)
-    ours = "We pass that in, s", "As fast", "We stop at", "CPU s"
-    heading("Model", "cca-zoo ends at", "CPU s", *ours, "Its step, ms", "Ours")
+    ours = "We pass that in, s", "As fast", "We stop at", "Seconds"
+    heading("Model", "cca-zoo ends at", "Seconds", *ours, "Its step, ms", "Ours")
     for name in names:
         row(name, *np.mean([race(name, seed, steps) for seed in range(splits)], axis=0))
 
 
 def contestants(data):
-    """Each model's name, test components and CPU seconds. Peers are tuned on validation rows."""
+    """Each model's name, test components and seconds. Peers are tuned on validation rows."""
     torch.manual_seed(data.seed)
     k = min(K, *data.view_shapes)
     transform, seconds = trained("NMCA", data, {"n_components": k})
@@ -113,7 +113,7 @@ def contestants(data):
 
 def clustering(root: Path, splits: int = 3, sets: tuple[str, ...] = tuple(LABELS)):
     """Test rows' clustering accuracy, for NMCA and cca-zoo, on the files in root/multiview_mat."""
-    heading("Data", "Model", "Accuracy", "Correlation", "CPU s")
+    heading("Data", "Model", "Accuracy", "Correlation", "Seconds")
     for name in sets:
         path = root / "multiview_mat" / f"{name}.mat"
         found, results = read_views(path, labels=f"{path}:{LABELS[name]}").data, defaultdict(list)
@@ -133,7 +133,7 @@ def clustering(root: Path, splits: int = 3, sets: tuple[str, ...] = tuple(LABELS
 
 
 def accuracies(name, data, trainer):
-    """Per cent of test rows that a linear classifier gets right from each view, and CPU seconds."""
+    """Per cent of test rows that a linear classifier gets right from each view, and seconds."""
     torch.manual_seed(data.seed)
     transform, seconds = trained(name, data, **trainer)
     train, test, labels = data.split.train, data.split.test, data.data.labels
@@ -161,7 +161,7 @@ def mnist(
         if source.is_file():
             write_mnist(np.loadtxt(source, np.uint8, delimiter=","), folder)
         draws = [NoisyMNIST(folder if source.is_file() else source, seed=n) for n in range(seeds)]
-        heading("Model", "Rotated view", "Noisy view", "CPU seconds a fit")
+        heading("Model", "Rotated view", "Noisy view", "Seconds a fit")
         for name in names:
             trainer = {"max_steps": steps} if steps else {}
             *views, seconds = np.array([accuracies(name, data, trainer) for data in draws]).T

@@ -56,7 +56,8 @@ def main(out, devices=1, nodes=1):
             num_nodes=int(nodes),
             strategy="auto" if int(devices) * int(nodes) == 1 else "ddp",
             precision="64-true",
-            max_steps=120,
+            # Only NMCA has something new to do at step 100.
+            max_steps=120 if kind is NMCA else 15,
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,

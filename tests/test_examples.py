@@ -31,3 +31,17 @@ def test_a_contrastive_loss_trains_from_yaml_with_its_scheduler(nmca):
     assert saved["nmca"]["training"]["weights"]["log_temperature"] != torch.tensor(0.2).log()
     used = yaml.safe_load((run / "hparams.yaml").read_text())
     assert (used["optimizer"], used["learning_rate"]) == ("Adam, CosineAnnealingLR", 0.003)
+
+
+def test_a_text_model_takes_its_tokenizers_output(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(EXAMPLES / "loaders")
+    text = import_module("text")
+    words = sorted({word for sentence, _ in text.reports() for word in sentence.split()})
+    vocabulary = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words])}
+    transformers.BertTokenizer(vocabulary).save_pretrained("tiny")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=40, intermediate_size=32, **sizes)
+    transformers.BertModel(config).save_pretrained("tiny")
+    # Its weights are random, and the words are told apart only roughly.
+    assert text.main("tiny") > 0.7

@@ -67,7 +67,7 @@ def test_the_global_choice_of_output_changes_no_value(output):
 def test_only_groups_and_covariates_are_metadata():
     routing = cca().get_metadata_routing()
     for method in ("fit", "transform", "score"):
-        assert {*getattr(routing, method).requests} == {"groups", "covariates"}
+        assert {*getattr(routing, method).requests} - {"outcome"} == {"groups", "covariates"}
 
 
 def test_covariates_are_routed_through_a_pipeline():
@@ -85,12 +85,13 @@ def test_covariates_are_routed_through_a_pipeline():
 
 
 @pytest.mark.parametrize("kind", [list, lambda trials: np.array(trials, object)])
-def test_trials_of_unequal_length_are_named_for_what_they_are(kind):
+def test_trials_of_unequal_length_are_joined_as_groups(kind):
     views = [kind(np.split(view, [50, 90])) for view in VIEWS]
-    with pytest.raises(InputError, match=r"view0 holds trials.*\(50, 3\).*\(40, 3\).*groups"):
-        cca(None).fit(views)
-    with pytest.raises(InputError, match="view1 holds trials"):
-        cca(None).fit(VIEWS).transform([None, views[1]])
+    groups, lagged = np.repeat(range(3), [50, 40, 30]), cca(None).set_params(lags=[range(3), None])
+    expected = lagged.fit(VIEWS, groups=groups).transform([VIEWS[0], None], groups=groups)
+    assert_allclose(lagged.fit(views).transform([views[0], None])[0], expected[0])
+    with pytest.raises(InputError, match="same trials"):
+        lagged.fit([views[0], kind(np.split(VIEWS[1], [40, 90]))])
 
 
 def test_a_prediction_of_a_view_keeps_lags_within_groups():

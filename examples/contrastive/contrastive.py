@@ -1,13 +1,13 @@
-from itertools import permutations
+from itertools import combinations
 
 import torch
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import logsigmoid, normalize
 
 from nmca_lightning.models import GradientModel
 
 
 class Contrastive(GradientModel):
-    """InfoNCE: each row's embedding must pick out the same row in every other view."""
+    """The sigmoid loss (Zhai et al., 2023): each pair of rows is judged the same sample or not."""
 
     def __init__(self, view_shapes, n_components=None, temperature: float = 0.2, **kwargs):
         super().__init__(view_shapes, n_components, **kwargs)
@@ -15,6 +15,6 @@ class Contrastive(GradientModel):
 
     def losses(self, views, batch):
         units = [normalize(self.processes.gather_rows(view.embedding)) for view in views]
-        rows = torch.arange(len(units[0]), device=self.device)
-        scores = (a @ b.T / self.log_temperature.exp() for a, b in permutations(units, 2))
-        return {"contrast": sum(cross_entropy(score, rows) for score in scores)}
+        signs = 2 * torch.eye(len(units[0]), device=self.device) - 1
+        scores = ((a @ b.T - 1) / self.log_temperature.exp() for a, b in combinations(units, 2))
+        return {"contrast": -sum(logsigmoid(signs * score).sum(dim=1).mean() for score in scores)}

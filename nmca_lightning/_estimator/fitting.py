@@ -259,9 +259,14 @@ class SharedComponents(FittedComponents):
         return self
 
     def fit_transform(
-        self, views: Any, y: Any = None, groups: Any = None, covariates: Any = None
+        self,
+        views: Any,
+        y: Any = None,
+        groups: Any = None,
+        covariates: Any = None,
+        outcome: Any = None,
     ) -> Any:
-        return self.fit(views, y, groups, covariates).transform(views, covariates, groups)
+        return self.fit(views, y, groups, covariates, outcome).transform(views, covariates, groups)
 
     def paired(
         self,

@@ -1,5 +1,6 @@
 """Views without some of their components, in their own units."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,25 @@ from nmca_lightning._data.lags import with_lags
 from nmca_lightning._data.rows import Rows, in_float64
 from nmca_lightning._data.streams import blocks, sample_rows
 from nmca_lightning._data.windows import Windows
-from nmca_lightning._numerics.columns import Arrays, known_mean, regress
+from nmca_lightning._numerics.columns import (
+    Arrays,
+    known_mean,
+    regress,
+    scale_of,
+    standardise,
+    zero_gaps,
+)
 from nmca_lightning._numerics.linalg import weighted_mean
 from nmca_lightning._numerics.moments import present
+from nmca_lightning._numerics.threads import in_parallel
 from nmca_lightning._predictor.predictor import Predictor
+from nmca_lightning.solvers.linear import fit_linear
 
 # How far the estimate of a component may lean from the views' mean to one view's own.
 _LEANS = (0.2, 0.4, 0.6, 0.8, 0.999)
 _GRID, _GRID_ROWS = 400, 10_000
+# Where sensors do distort, more than this share of the channels are cleaned behind their curves.
+_CURVED_SHARE = 0.5
 _STRETCHES, _CAUTION = 20, 2
 _MOST_KNOTS, _ROWS_PER_KNOT, _LEAST_SPREAD = 5, 100, 0.3
 
@@ -137,12 +149,73 @@ def _terms(estimate: np.ndarray, knots: np.ndarray) -> np.ndarray:
     return np.concatenate([estimate[..., None], (estimate[..., None] - knots).clip(0)], axis=2)
 
 
+def _straight_maps(views: list[torch.Tensor], rows: Rows, estimate: np.ndarray) -> list[Arrays]:
+    """For each view, the linear map of its raw channels that stands for the (rows, K) estimate.
+    It lies among ridge CCA's components, as a plain regression would suppress the bursts."""
+    scales = [scale_of(view.numpy()) for view in views]
+
+    def features(block: list[torch.Tensor]) -> list[torch.Tensor]:
+        pairs = zip(in_float64(block), scales, strict=True)
+        return [torch.from_numpy(zero_gaps(standardise(x.numpy(), s))) for x, s in pairs]
+
+    heads = fit_linear(features, rows, estimate.shape[1] + 1, alike=True).directions
+    mix = regress(heads(features(views)).mean(dim=0).numpy(), estimate)
+    return [s | {"weights": w.numpy() @ mix} for s, w in zip(scales, heads.weights, strict=True)]
+
+
+def _straight(view: Any, line: Arrays) -> np.ndarray:
+    """(rows, K); NaN in a row that lacks the view."""
+    found = np.empty((len(view), line["weights"].shape[1]))
+    for start, block in blocks(view):
+        scores = zero_gaps(standardise(block, line)) @ line["weights"]
+        is_absent = np.isnan(block).all(axis=1, keepdims=True)
+        found[start : start + len(block)] = np.where(is_absent, np.nan, scores)
+    return found
+
+
+def _fit(
+    model: Predictor,
+    views: list[torch.Tensor],
+    components: np.ndarray,
+    members: np.ndarray,
+    has_curves: Sequence[bool],
+) -> Arrays:
+    """The removal of these (views, rows, K) components."""
+    estimate = _mixed(components, weights := _view_weights(components, members))
+    n_knots = min(_MOST_KNOTS, len(estimate) // (_ROWS_PER_KNOT * estimate.shape[1]))
+    low, rest, high = np.quantile(estimate, [0.02, 0.5, 0.98], axis=0)
+    knots = np.linspace(low, high, n_knots + 2, axis=1)[:, 1:-1]
+
+    def of_view(index: int) -> tuple[list[Arrays], np.ndarray]:
+        has = present(views[index]).numpy() | ~present(views[index]).any().numpy()
+        x, terms = views[index].numpy()[has], _terms(estimate[has], knots)
+        effects, is_curved = (
+            [_fit_effects(terms, x.reshape(len(x), -1))],
+            np.zeros(x.shape[1], bool),
+        )
+        if has_curves[index]:
+            heights = _heights(model, index, x)
+            effects.append(_fit_effects(terms, heights.reshape(len(x), -1)))
+            step = 1e-4 * np.exp(effects[0]["log_spreads"]).reshape(x.shape[1:])
+            slopes = np.abs(_heights(model, index, x + step) - heights) / step
+            gains = known_mean(np.log(slopes.clip(1e-300))).ravel()
+            gains += effects[0]["log_spreads"] - effects[1]["log_spreads"]
+            is_curved = gains.reshape(x.shape[1], -1).mean(axis=1) > 0
+        return effects, is_curved
+
+    size = 0 if model.record.encoder else views[0].numel()
+    effects, is_curved = zip(*in_parallel(of_view, range(len(views)), size=size), strict=True)
+    found = {"weights": weights, "rest": rest, "knots": knots}
+    return found | {"effects": list(effects), "is_curved": list(is_curved)}
+
+
 @torch.no_grad()
 def fit_removal(model: Predictor, rows: Rows, members: np.ndarray) -> Arrays:
     """What the components add to each channel, learned on a bounded sample of the training rows.
 
     Curves that only make the views agree need not undo a distortion, and their inverse would then
-    add one. So a channel is cleaned behind its curve only if the rows are likelier that way.
+    add one. So a channel is cleaned behind its curve only if the rows are likelier that way. If few
+    channels are, the curves have merely squashed bursts, and straight lines estimate those better.
 
     Args:
         members: (views, K) which views share each component.
@@ -152,41 +225,24 @@ def fit_removal(model: Predictor, rows: Rows, members: np.ndarray) -> Arrays:
         rest, knots: The components' medians, which stand for their absence, and where they bend.
         effects: For each view, those in its own units and, if it has curves, those behind them.
         is_curved: For each view, (channels,) which of the two is used.
+        lines: Each view's map to the components, if straight lines replace the model's.
     """
     nearest = [lags and [_nearest_lag(lags)] for lags in rows.data.lags]
-    sample = Rows(with_lags(rows.data, nearest), rows.index).quick()
-    components = (
-        rows.at(sample.index).collect(lambda x: torch.stack(model(in_float64(x))), 1).numpy()
+    sample = Rows(with_lags(rows.data, nearest), rows.index, rows.design).quick()
+    views = model.readings(in_float64(sample.take().views))
+    components = rows.at(sample.index).collect(lambda x: torch.stack(model(in_float64(x))), 1)
+    kinds = [choice["kind"] for choice in model.record.curves] or ["linear"] * len(views)
+    has_curves = [model.linearizes and (bool(model.record.encoder) or k != "linear") for k in kinds]
+    found = _fit(model, views, components.numpy(), members, has_curves)
+    is_plain = not (
+        model.record.adjusts or model.networks[0].mixes or any(v.ndim > 2 for v in views)
     )
-    estimate = _mixed(components, weights := _view_weights(components, members))
-    n_knots = min(_MOST_KNOTS, len(estimate) // (_ROWS_PER_KNOT * estimate.shape[1]))
-    low, rest, high = np.quantile(estimate, [0.02, 0.5, 0.98], axis=0)
-    knots = np.linspace(low, high, n_knots + 2, axis=1)[:, 1:-1]
-    found: Arrays = {
-        "weights": weights,
-        "rest": rest,
-        "knots": knots,
-        "effects": [],
-        "is_curved": [],
-    }
-    kinds = [choice["kind"] for choice in model.record.curves]
-    for index, view in enumerate(model.readings(in_float64(sample.take().views))):
-        has = present(view).numpy() | ~present(view).any().numpy()
-        x, terms = view.numpy()[has], _terms(estimate[has], knots)
-        effects, is_curved = (
-            [_fit_effects(terms, x.reshape(len(x), -1))],
-            np.zeros(x.shape[1], bool),
+    if is_plain and any(has_curves) and np.concatenate(found["is_curved"]).mean() < _CURVED_SHARE:
+        lines = _straight_maps(views, sample, _mixed(components.numpy(), found["weights"]))
+        straight = np.stack(
+            [_straight(x.numpy(), line) for x, line in zip(views, lines, strict=True)]
         )
-        if model.linearizes and (model.record.encoder or (kinds and kinds[index] != "linear")):
-            heights = _heights(model, index, x)
-            effects.append(_fit_effects(terms, heights.reshape(len(x), -1)))
-            step = 1e-4 * np.exp(effects[0]["log_spreads"]).reshape(x.shape[1:])
-            slopes = np.abs(_heights(model, index, x + step) - heights) / step
-            gains = known_mean(np.log(slopes.clip(1e-300))).ravel()
-            gains += effects[0]["log_spreads"] - effects[1]["log_spreads"]
-            is_curved = gains.reshape(x.shape[1], -1).mean(axis=1) > 0
-        found["effects"].append(effects)
-        found["is_curved"].append(is_curved)
+        return _fit(model, views, straight, members, [False] * len(views)) | {"lines": lines}
     return found
 
 
@@ -226,6 +282,10 @@ def remove_components(
 ) -> list[Any]:
     """``views`` without the ``chosen`` of their (rows, K) ``components``; None for None."""
     given = [index for index, view in enumerate(views) if view is not None]
+    if lines := removal.get("lines"):
+        components = [
+            v if v is None else _straight(v, line) for v, line in zip(views, lines, strict=True)
+        ]
     stacked, found = np.stack([components[index] for index in given]), list(views)
     estimate = _mixed(stacked, removal["weights"][given])
     estimate = np.where(np.isnan(stacked).all(axis=0), removal["rest"], estimate)

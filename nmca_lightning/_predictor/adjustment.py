@@ -12,7 +12,7 @@ from nmca_lightning._data.rows import Rows
 from nmca_lightning._data.viewset import value_codes
 from nmca_lightning._numerics.linalg import leading_axes, principal_axes
 from nmca_lightning._predictor.fitted import Fitted, filled
-from nmca_lightning._predictor.readings import size_factors
+from nmca_lightning._predictor.readings import seen_sizes, size_factors
 from nmca_lightning._predictor.record import Record
 from nmca_lightning.errors import InputError
 
@@ -97,7 +97,7 @@ def view_terms(record: Record, index: int, views: Any) -> Tensor:
     if not record.depths or (depth := record.depths[index]) is None:
         return terms
     # Scaling leaves depth in the pattern of zeros.
-    totals = size_factors(view, depth["means"]).log()
+    totals = seen_sizes(size_factors(view, depth["means"]), depth).log()
     return torch.cat([terms, covariate_terms([depth], totals)[:, 2:]], dim=1)
 
 

@@ -1,6 +1,7 @@
 """What a view undergoes before any curve reads it: its gross errors count as missing, and its
 counts are scaled to one depth of sequencing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,8 @@ from nmca_lightning.errors import InputError
 
 # A gross error lies this many times as far from its channel's median as the third furthest cell.
 _GROSS = 5
+# A row is thinned if its log depth lies this far beyond that of every training row.
+_DEEPER = 0.25
 
 
 def _reaches(view: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,6 +68,27 @@ def size_factors(view: Tensor, means: Sequence[float]) -> Tensor:
     return (view.nansum(dim=1, keepdim=True) / expected).clamp_min(1e-3)
 
 
+def seen_sizes(sizes: Tensor, depth: dict[str, Any]) -> Tensor:
+    """The size factors, with the middle one of the training rows for a row that is far deeper."""
+    knots = depth["knots"]
+    return sizes.masked_fill(sizes.log() > knots[-1] + _DEEPER, math.exp(knots[len(knots) // 2]))
+
+
+def _thinned(counts: Tensor, share: Tensor) -> Tensor:
+    """As if each row had only its (rows, 1) ``share`` of the reads. Scaling alone would leave it
+    fewer zeros than the curves have ever seen.
+
+    Each count is a binomial quantile, by Cornish and Fisher's expansion. The row's own counts seed
+    the levels, so a row always gets the same result.
+    """
+    rates = torch.arange(2, counts.shape[1] + 2, device=counts.device).double().sqrt()
+    levels = (rates * (1 + (counts.nan_to_num(0) * rates).sum(dim=1, keepdim=True))).remainder(1)
+    # Tukey's approximation of the normal quantile, which ONNX lacks.
+    z, mean = 4.91 * (levels**0.14 - (1 - levels) ** 0.14), counts * share
+    drawn = mean + (mean * (1 - share)).sqrt() * z + (1 - 2 * share) * (z * z - 1) / 6
+    return counts.where(share == 1, drawn.round().clamp_min(0).minimum(counts))
+
+
 def describe_depths(rows: Rows) -> list[dict[str, Any] | None]:
     """``Record.depths``. A view whose totals are all alike has nothing to remove."""
     found: list[dict[str, Any] | None] = [None] * len(rows.data.depth)
@@ -87,7 +111,10 @@ def readings(record: Record, index: int, view: Any) -> Any:
         low, high = torch.tensor(every, dtype=torch.float64, device=view.device).T
         view = torch.where((view < low) | (view > high), torch.nan, view)
     depth = record.depths[index] if record.depths and view is not None else None
-    return view if depth is None else view / size_factors(view, depth["means"])
+    if depth is None:
+        return view
+    sizes = size_factors(view, depth["means"])
+    return _thinned(view, (kept := seen_sizes(sizes, depth)) / sizes) / kept
 
 
 class _Readings(Stream):

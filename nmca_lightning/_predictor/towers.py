@@ -28,6 +28,19 @@ def full_precision(like: Tensor) -> AbstractContextManager[Any]:
     )
 
 
+def _is_untrained(encoder: nn.Module) -> bool:
+    """Whether all of it is to be trained, from weights within the bound that torch draws them in.
+    Training soon takes some weight beyond it."""
+    kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+    layers = [part for part in encoder.modules() if isinstance(part, kinds)]
+    weights = [layer.weight.detach() for layer in layers]
+    return (
+        bool(layers)
+        and all(parameter.requires_grad for parameter in encoder.parameters())
+        and all(w.abs().max() <= 1.001 * w[0].numel() ** -0.5 for w in weights)
+    )
+
+
 class Tower(ViewNetwork):
     """The encoder f, the matrix B, and the decoder g where the model has one.
 
@@ -36,6 +49,7 @@ class Tower(ViewNetwork):
             path goes round an MLP.
 
     Attributes:
+        is_untrained: Whether the encoder mixes channels, and came without anything to forget.
         most_rows: The most that an encoder of the user's own gets at once outside a step.
     """
 
@@ -44,6 +58,9 @@ class Tower(ViewNetwork):
         self.encoder, self.n_features, self.takes_ids = built
         self.mixes = not isinstance(self.encoder, Channelwise)
         self.most_rows = 0
+        self.is_untrained = isinstance(self.encoder, MLP) or (
+            self.mixes and not self.takes_ids and _is_untrained(self.encoder)
+        )
         self._asleep = [part for part in self.encoder.modules() if not part.training]
         self.project: nn.Linear = (
             nn.Linear(self.n_features, n_components, bias=self.mixes or warm)

@@ -10,12 +10,21 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.encoding import Encoded
 from nmca_lightning.models.gradient import GradientModel
-from nmca_lightning.models.losses import cca_loss, gcca_loss
+from nmca_lightning.models.losses import BATCH_RIDGE, cca_loss, gcca_loss
+
+# As a share of an embedding's mean variance.
+_COLD_RIDGE = 0.3
 
 
 class DCCA(GradientModel):
     """Deep CCA (Andrew et al., 2013): maximises the sum of canonical correlations in each batch,
     averaged over pairs of views. Tables start from ridge CCA."""
+
+    @property
+    def ridge(self) -> float:
+        """The loss is blind to the embedding's conditioning. From random weights, a direction of
+        little variance is then whitened into a large, noisy gradient, unless a ridge covers it."""
+        return BATCH_RIDGE if self.layout.warm else _COLD_RIDGE
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer.accumulate_grad_batches > 1:
@@ -28,7 +37,7 @@ class DCCA(GradientModel):
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
         embeddings = [view.known_embedding for view in views]
         # Lightning's search for a learning rate needs a loss that is not negative.
-        return {"correlation": self.n_components + cca_loss(embeddings, self.processes)}
+        return {"correlation": self.n_components + cca_loss(embeddings, self.processes, self.ridge)}
 
 
 class DCCAE(DCCA):
@@ -59,4 +68,8 @@ class DGCCA(DCCA):
     """Deep generalised CCA (Benton et al., 2017): all views predict one common target."""
 
     def losses(self, views: list[Encoded], batch: Batch) -> dict[str, Tensor]:
-        return {"matching": gcca_loss([view.known_embedding for view in views], self.processes)}
+        return {
+            "matching": gcca_loss(
+                [view.known_embedding for view in views], self.processes, self.ridge
+            )
+        }

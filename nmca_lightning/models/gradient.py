@@ -28,14 +28,15 @@ class GradientModel(NetworkModel):
     """After each epoch the views are aligned and scored on the validation rows. The model that
     training leaves, and that every checkpoint predicts with, is the best so far.
 
-    Settings left at None follow the encoders: MLPs are regularised, and others get plain Adam.
+    Settings left at None follow the encoders: untrained ones that mix channels are regularised,
+    and others get plain Adam.
 
     Args:
-        learning_rate: 3e-3 for MLPs, else 1e-3.
-        weight_decay: 0.15 for MLPs, else 0.
-        input_noise: Deviation of the noise added to standardised inputs. For MLPs 0.5, and less
-            where rows are plentiful; else 0.
-        averaging_steps: Steps over which weights are averaged; 200 for MLPs, else 1.
+        learning_rate: 3e-3 if regularised, else 1e-3.
+        weight_decay: 0.15 if regularised, else 0.
+        input_noise: Deviation of the noise added to standardised inputs. If regularised 0.5, and
+            less where rows are plentiful; else 0.
+        averaging_steps: Steps over which weights are averaged; 200 if regularised, else 1.
         keep_best: False leaves the last weights instead of the best. By default it is True, unless
             a ``ModelCheckpoint`` monitors something other than ``monitor``.
         encoder_learning_rate: A rate of their own for the encoders, or for each, as for a backbone.

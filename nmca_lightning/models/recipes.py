@@ -35,17 +35,19 @@ def given_settings(hparams: Mapping[str, Any]) -> dict[str, Any]:
 def choose_recipe(
     predictor: Predictor, widths: Sequence[int], n_rows: int, hparams: Mapping[str, Any]
 ) -> Recipe:
-    """Plain Adam, except for MLPs. They can memorise the pairing of a few thousand rows, which
-    noise, decay and averaging stop."""
-    recipe = Recipe()
-    if all(isinstance(getattr(tower, "encoder", None), MLP) for tower in predictor.networks):
+    """Networks that mix channels can memorise the pairing of a few thousand rows, which noise,
+    decay and averaging stop. Those would harm pretrained weights, which get plain Adam."""
+    recipe, towers = Recipe(), predictor.networks
+    if all(getattr(tower, "is_untrained", False) for tower in towers):
         recipe = Recipe(
             learning_rate=3e-3,
             weight_decay=0.15,
             input_noise=0.5 * min(1.0, _SCARCE_ROWS_PER_CHANNEL * sum(widths) / max(1, n_rows)),
             averaging_steps=200,
-            # The reconstruction error sums over channels, so its weight falls as views widen.
-            reconstruction_weight=min(0.1, 0.5 * predictor.n_components / fmean(widths)),
             code_noise=0.5,
         )
+    if all(isinstance(getattr(tower, "encoder", None), MLP) for tower in towers):
+        # The reconstruction error sums over channels, so its weight falls as views widen.
+        weight = min(0.1, 0.5 * predictor.n_components / fmean(widths))
+        recipe = replace(recipe, reconstruction_weight=weight)
     return replace(recipe, **given_settings(hparams))

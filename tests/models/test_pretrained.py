@@ -204,7 +204,8 @@ def test_a_baseline_with_linear_encoders_finds_linear_ccas_components(model_clas
     trainer(150).fit(model, ArrayViews(views, val_fraction=0, test_fraction=0))
     scores = CCA(2).fit_transform(*views)
     best = np.mean([np.corrcoef(scores[0][:, k], scores[1][:, k])[0, 1] for k in range(2)])
-    assert np.mean(model.record.in_sample) > best - 0.02
+    # Cosines do not aim at correlation.
+    assert np.mean(model.record.in_sample) > best - (0.1 if model_class is InfoNCE else 0.02)
 
 
 def test_recall_and_the_probe_match_plain_answers():
@@ -228,7 +229,7 @@ def test_recall_and_the_probe_match_plain_answers():
 @pytest.mark.parametrize("monitor", ["correlation", "recall", "probe"])
 def test_any_logged_score_can_choose_the_best_state(monitor):
     model = DCCA([4, 4], 2, hidden=[8], random_start=True, monitor=monitor)
-    (run := trainer(logger=CSVLogger("."), log_every_n_steps=5)).fit(model, data())
+    (run := trainer(200, logger=CSVLogger("."))).fit(model, data())
     logged = read_csv(f"{run.logger.log_dir}/metrics.csv")
     assert {"val/correlation_2", "train/learning_rate"} <= set(logged)
     assert logged.dropna(subset="score")["step"].is_unique
@@ -237,3 +238,11 @@ def test_any_logged_score_can_choose_the_best_state(monitor):
     )
     (final,) = trainer().validate(model, data(), verbose=False)
     assert final[f"val/{monitor}"] >= logged["score"].max() - 1e-5
+
+
+def test_only_an_untrained_encoder_is_regularised():
+    trainer(100).fit(first := DCCAEY([4, 4], 2, encoder=nn.Linear(4, 8), keep_best=False), data())
+    assert first.recipe.weight_decay > 0
+    for encoder in (first.encoders[0], partly_frozen()):
+        recipe = DCCAEY([4, 4], 2, encoder=encoder).recipe
+        assert (recipe.weight_decay, recipe.input_noise, recipe.learning_rate) == (0, 0, 1e-3)

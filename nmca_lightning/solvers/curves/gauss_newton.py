@@ -113,11 +113,14 @@ class Disagreement:
         kept = (weights > 0) & ~outside.any(dim=0)
         moments = ViewMoments([width * n_steps for width in widths])
         dtype = torch.float32 if ridges.min() >= _SINGLE_RIDGE else torch.float64
-        for rows in kept.nonzero()[:, 0].split(1024):
-            splines = basis.isplines(values[:, rows]).to(dtype).split(list(widths))
+        blocks = kept.nonzero()[:, 0].split(1024)
+        # About this, a function that does not vary has no rounding error.
+        centre = basis.isplines(values[:, blocks[0][:64]]).nanmean(dim=2, keepdim=True).nan_to_num()
+        for rows in blocks:
+            splines = basis.isplines(values[:, rows]).sub_(centre).to(dtype).split(list(widths))
             moments.add([view.flatten(0, 1).T for view in splines], weights[rows].double())
         self.basis, self.count = basis, moments.count
-        self.means = torch.cat(moments.means()).view(n_channels, n_steps)
+        self.means = torch.cat(moments.means()).view(n_channels, n_steps) + centre[..., 0]
         self.form = moments.covariance().div_(1 - len(widths))
         for span in spans(moments.widths):
             self.form[span, span] *= 1 - len(widths)
