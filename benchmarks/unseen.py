@@ -36,7 +36,7 @@ def _gut(folder: Path) -> Pair:
         pd.read_csv(folder / f"{name}.tsv", sep="\t", index_col="Sample")
         for name in ("genera.counts", "mtb", "metadata")
     )
-    about = about.loc[genera.index].astype(str)
+    about = about.loc[genera.index].map(str)
     views = [genera, metabolites.loc[genera.index]]
     labels = about["Study.Group"].to_numpy() if "Study.Group" in about else None
     return Pair(views, labels, about["Subject"].to_numpy())
@@ -44,7 +44,7 @@ def _gut(folder: Path) -> Pair:
 
 def _tables(folder: Path, *names: str, label: int = 0, index_col: int | None = 0) -> Pair:
     *views, labels = (pd.read_csv(folder / f"{name}.csv", index_col=index_col) for name in names)
-    return Pair(views, labels.reindex(views[0].index).iloc[:, label].astype(str).to_numpy())
+    return Pair(views, labels.reindex(views[0].index).iloc[:, label].map(str).to_numpy())
 
 
 def _matlab(name: str, pair: list[int], root: Path) -> Pair:

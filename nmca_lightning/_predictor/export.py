@@ -28,15 +28,10 @@ def _inverse(matrices: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     return matrices, torch.zeros(matrices.shape[:-2], dtype=torch.int32)
 
 
-def _asinh(values: Tensor) -> Tensor:
-    return values.sign() * (values.abs() + (values * values + 1).sqrt()).log()
-
-
-# ONNX lacks these, or has them only in single precision.
+# ONNX lacks these.
 _DECOMPOSITIONS = {
     torch.ops.aten.searchsorted.Tensor: _searchsorted,
     torch.ops.aten.linalg_inv_ex.default: _inverse,
-    torch.ops.aten.asinh.default: _asinh,
 }
 
 

@@ -18,7 +18,8 @@ class Fitted(nn.Module):
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()
-        self.tensors = tensors
+        # As a new tensor would be, each is put on the default device.
+        self.tensors = {name: torch.as_tensor(tensor) for name, tensor in tensors.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]

@@ -10,8 +10,10 @@ import torch
 from recovery import dist
 from threadpoolctl import threadpool_info
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from nmca_lightning import SharedComponents
+from nmca_lightning._estimator import fitting
 from nmca_lightning._numerics import threads
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.errors import InputError
@@ -87,30 +89,69 @@ def test_the_users_threads_are_left_as_they_were(two_threads):
     assert before[0] == 2
 
 
-class Strays(TorchFunctionMode):
-    """Notes where a solver leaves for NumPy, or asks for the CPU."""
+class OtherDevice(TorchFunctionMode):
+    """Stands in for a GPU. Tensors that are sent to "meta" stay in memory, but are marked, and as
+    on a GPU they mix neither with other tensors nor with NumPy.
+
+    Attributes:
+        strays: Where that was tried.
+    """
 
     def __init__(self):
         super().__init__()
-        self.callers = set()
+        self.strays, self.n_calls = set(), 0
 
     def __torch_function__(self, function, types, arguments=(), options=None):
-        options = options or {}
-        if function in (torch.Tensor.numpy, torch.Tensor.cpu) or options.get("device") == "cpu":
-            frame = traceback.extract_stack(limit=2)[0]
-            if "nmca_lightning/solvers" in frame.filename or "_numerics" in frame.filename:
-                self.callers.add(frame.name)
-        return function(*arguments, **options)
+        options, meta = dict(options or {}), torch.device("meta")
+        if function in (torch.device, torch._C._nn._parse_to):
+            return function(*arguments, **options)
+        given = [x for x in tree_leaves([arguments, options]) if isinstance(x, torch.Tensor)]
+        marks = [hasattr(tensor, "is_away") for tensor in given]
+        is_away, name = any(marks), function.__name__
+        self.n_calls += is_away
+        if name == "__get__" and is_away:
+            answers = {"device": meta, "is_cpu": False}
+            return answers.get(function.__self__.__name__) or (
+                function.__self__.__name__ != "is_cpu" and self.mark(function(*arguments), True)
+            )
+        places = [x for x in (*arguments, options.get("device")) if isinstance(x, torch.device)]
+        if places or name == "cpu" or isinstance(options.get("device"), str):
+            is_away = meta in places
+            arguments = [
+                torch.device("cpu") if isinstance(x, torch.device) else x for x in arguments
+            ]
+            options |= {"device": "cpu"} if "device" in options else {}
+        elif name == "to":
+            is_away = marks[-1]
+        elif (name in ("numpy", "__array__") and is_away and not options.get("force")) or (
+            is_away
+            and not (marks[0] and "item__" in name)
+            and any(x.ndim and not mark for x, mark in zip(given, marks, strict=True))
+        ):
+            frames = [f for f in traceback.extract_stack() if "nmca_lightning" in f.filename]
+            self.strays.add(f"{frames[-1].filename}:{frames[-1].lineno}")
+        found = function(*arguments, **options)
+        if given and found is given[0] and marks[0] != is_away:
+            found = found.clone()
+        return self.mark(found, is_away)
+
+    def mark(self, found, is_away):
+        for tensor in tree_leaves(found) if is_away else ():
+            if isinstance(tensor, torch.Tensor):
+                tensor.is_away = True
+        return found
 
 
-@pytest.mark.parametrize("case", ["joint sensors", "wide", "sparse counts"])
-def test_the_solvers_make_no_tensor_elsewhere(case):
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ("fine", "pca")])
+def test_the_solvers_make_no_tensor_elsewhere(case, monkeypatch):
+    monkeypatch.setattr(fitting, "_checked_device", torch.device)
     views, options, given = CASES[case]()
-    with Strays() as strays:
-        SharedComponents(2, assess=False, predictor=False, **options).fit(views, **given)
-    # One sorts a tensor that is on the CPU anyway, and one draws the same numbers for any device.
-    assert strays.callers
-    assert strays.callers <= {"sort_rows", "seeded_normal"}
+    with OtherDevice() as device:
+        fit = SharedComponents("auto", device="meta", **options).fit(views, **given)
+        n_calls = device.n_calls
+        fit.shared(views, **given)
+    assert not device.strays, "\n".join(device.strays)
+    assert device.n_calls == n_calls > 0
 
 
 def test_a_device_that_is_not_there_is_refused():
