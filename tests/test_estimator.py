@@ -21,7 +21,7 @@ from nmca_lightning.errors import InputError
 from nmca_lightning.models.catalog import MODELS
 from nmca_lightning.views import pair_views
 
-TRAINED = ("nmca", "dcca", "dccae", "dgcca")
+TRAINED = [name for name, kind in MODELS.items() if not kind.is_solved]
 
 
 def small(name, n_components=2, assess=False):
@@ -136,24 +136,29 @@ def test_a_constant_channel_is_ignored(fitted, views):
     [
         (lambda x, y: [x, y[:-1]], "200.*199"),
         (lambda x, y: [x, np.where(y == y[3, 2], np.inf, y)], "view1 holds infinite.*row 3"),
-        (lambda x, y: [x, y[:, :1]], "view1, has only 1 channels"),
         (lambda x, y: [x[:8], y[:8]], "Too few rows"),
         (lambda x, y: [x, np.ones_like(y)], "view1 has collapsed"),
         (lambda x, y: [x, y * np.nan], "No row has two views"),
         (lambda x, y: [x, y[:, :0]], "view1 has shape"),
         (lambda x, y: [x], "two or more views"),
     ],
-    ids=["unequal", "infinite", "narrow", "short", "constant", "empty", "flat", "alone"],
+    ids=["unequal", "infinite", "short", "constant", "empty", "flat", "alone"],
 )
 def test_bad_input_gives_one_clear_error(name, damage, message, views):
     with pytest.raises(InputError, match=message):
         small(name, assess=True).fit(damage(*views[:2]))
 
 
+@pytest.mark.parametrize("name", ["spline", "cca", "pca"])
+def test_linear_heads_need_as_many_channels_as_components(name, views):
+    with pytest.raises(InputError, match="view1, has only 1 channels"):
+        small(name).fit([views[0], views[1][:, :1]])
+
+
 def test_misuse_after_fitting_is_explained(views):
-    model = SharedComponents(2, "kcca", model_options={"scaling": "channel"}, assess=False).fit(
-        views
-    )
+    model = SharedComponents(
+        2, "kcca", model_options={"scaling": "channel", "n_landmarks": 40}, assess=False
+    ).fit(views)
     for call, given, message in [
         (model.transform, views[:2], "takes 3 views, not 2"),
         (model.transform, views[::-1], "view0 has shape"),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nmca_lightning._data.rows import Rows
+from nmca_lightning._numerics.budgets import FEW_ROWS
 from nmca_lightning._numerics.linalg import component_correlations
 from nmca_lightning._numerics.moments import present
 from nmca_lightning._pipeline.learner import Learner, by_views, checked_count
@@ -22,7 +23,6 @@ from nmca_lightning.progress import Progress
 from nmca_lightning.solvers.curves.contest import (
     Contest,
     beats,
-    enough_rows,
     fit_again,
     hold_contest,
 )
@@ -229,7 +229,9 @@ class Spline(Solver):
     def keeps(self, model: Predictor, train: Rows, rows: Rows, count: int) -> bool:
         kinds = [choice["kind"] for choice in model.record.curves]
         needs_heads = self.saw_pairs(model) and "smooth" not in kinds
-        has_rows = train.count >= min(_NEARLY_ALL * rows.quick().count, enough_rows(kinds))
+        # Noise limits a sensor model, and not the number of rows.
+        enough = min(_NEARLY_ALL * rows.quick().count, FEW_ROWS if "sensor" in kinds else math.inf)
+        has_rows = train.count >= enough
         return not count or (has_rows and (count == model.n_components or not needs_heads))
 
     def is_straight(self, model: Predictor) -> bool:

@@ -127,8 +127,12 @@ class Predictor(nn.Module):
         for index, (view, lags) in enumerate(zip(views, self.record.lags, strict=False)):
             shapes[index] = shapes[index][:1] if is_series(view, lags) else shapes[index]
         check_shapes(shapes, views, self.record.names)
-        given = (v if v is None or isinstance(v, Bundle) else torch.as_tensor(v) for v in views)
-        tensors = Views((None if view is None else view.to(self.device) for view in given), *marks)
+
+        def moved(view: Any) -> Any:
+            is_bundle = isinstance(view, Bundle)
+            return view.to(self.device) if is_bundle else torch.as_tensor(view, device=self.device)
+
+        tensors = Views((None if view is None else moved(view) for view in views), *marks)
         if not (present := [view for view in tensors if view is not None]):
             raise InputError("Give at least one view that is not None")
         if any(view.shape[0] != present[0].shape[0] for view in present):

@@ -20,7 +20,7 @@ _IMAGE_BLOCK, _TABLE_BLOCK = 256, 1024
 
 
 def full_precision(like: Tensor) -> AbstractContextManager[Any]:
-    device = like.device.type
+    device = "cuda" if like.device.type == "cuda" else "cpu"
     return (
         torch.autocast(device, enabled=False)
         if torch.is_autocast_enabled(device)

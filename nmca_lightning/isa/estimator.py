@@ -13,7 +13,6 @@ from sklearn.utils import check_array, check_random_state, gen_batches
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nmca_lightning._notices import notify
-from nmca_lightning._numerics.threads import one_thread_each
 from nmca_lightning.errors import InputError
 from nmca_lightning.isa.dependence import dependence_matrix
 from nmca_lightning.isa.preparation import above_noise, prepare, whiten
@@ -118,7 +117,6 @@ class ISA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             )
         return self
 
-    @one_thread_each()
     def _fit(self, X: ArrayLike) -> None:
         wanted = self._wanted()
         with _one_line_errors():

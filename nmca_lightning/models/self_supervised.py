@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from nmca_lightning._data.rows import Batch
+from nmca_lightning._predictor.towers import full_precision
 from nmca_lightning.models.base import ViewShapes
 from nmca_lightning.models.deep_cca import DCCA
 from nmca_lightning.models.encoding import Encoded
@@ -28,9 +29,11 @@ class PairwiseModel(DCCA):
         whole = self.processes.gather_rows(torch.stack([v.known_embedding for v in views], dim=1))
         found = []
         for first, second in combinations(whole.unbind(1), 2):
-            if (both := ~(first[:, 0] + second[:, 0]).isnan()).sum() > 1:
-                with torch.autocast(self.device.type, enabled=False):
-                    found.append(self.pair_losses(first[both], second[both]))
+            # Picking rows makes a GPU wait, so it is done only if a view may be missing.
+            both = slice(None) if views[0].has is None else ~(first + second)[:, 0].isnan()
+            if len(first := first[both]) > 1:
+                with full_precision(first):
+                    found.append(self.pair_losses(first, second[both]))
         if not found:
             return {"loss": 0 * whole.nan_to_num().sum()}
         return {name: torch.stack([terms[name] for terms in found]).mean() for name in found[0]}

@@ -100,7 +100,7 @@ class Sensors:
             model = replace(self, factors=replace(self.factors, loadings=seen))
         scales = 1 / (heights[:, -1:] - heights[:, :1])
         offsets = -scales * heights[:, heights.shape[1] // 2, None]
-        is_noisy = is_eager and self.factors.noise.min() > 0.99 * _LEAST_NOISE
+        is_noisy = is_eager and heights.is_cpu and self.factors.noise.min() > 0.99 * _LEAST_NOISE
         dtype = torch.float32 if is_noisy else torch.float64
         return model.rescaled(offsets, scales, dtype), offsets, scales
 

@@ -64,7 +64,7 @@ def test_fit_stops_by_itself_and_its_checkpoint_is_scored_and_applied(nmca):
 
     for command, part in (("validate", "val"), ("test", "test")):
         printed = nmca(f"{command} --ckpt_path {best} {DATA}")
-        reported = float(re.findall(rf"{part}/correlation[^\d-]+([\d.-]+)", printed)[-1])
+        reported = float(re.findall(rf"{part}/correlation [^\d-]*([\d.-]+)", printed)[-1])
         expected = pearsonr(*predictions(load(best), part)[1:]).statistic.mean()
         assert reported == pytest.approx(expected, abs=1e-5)
 

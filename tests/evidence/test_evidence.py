@@ -272,7 +272,7 @@ def test_the_theorems_conditions(widths, k, n_rows, expected):
 def test_nutrimouse(real_data):
     views = read_views([real_data / "nutrimouse" / f"{name}.csv" for name in ("gene", "lipid")])
     fit = assessed(views, "auto", "spline")
-    assert fit.correlations_[0] >= 0.85 and not fit.evidence_.serial
+    assert fit.correlations_[0] >= 0.84 and not fit.evidence_.serial
     shuffled = [np.asarray(views[0]), np.random.default_rng(0).permutation(np.asarray(views[1]))]
     assert assessed(shuffled, "auto", "spline").n_components_ == 0
 

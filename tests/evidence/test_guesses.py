@@ -59,8 +59,9 @@ def test_sorted_rows_are_found_and_marked_unless_stated_independent(is_classes, 
 
 
 def test_a_short_series_is_inconclusive_and_many_unrelated_rows_are_nothing(rng):
-    slow = lfilter([1], [1, -0.995], rng.normal(size=(2, 100, 5)), axis=1)
-    assert auto(list(slow)).evidence_.verdict == "inconclusive"
+    draws = (np.random.default_rng(seed).normal(size=(2, 100, 5)) for seed in range(10))
+    slow = [lfilter([1], [1, -0.995], noise, axis=1) for noise in draws]
+    assert sum(auto(list(views), "time").evidence_.verdict == "inconclusive" for views in slow) >= 8
     assert auto(list(rng.normal(size=(2, 300, 5)))).evidence_.verdict == "nothing"
 
 

@@ -11,6 +11,7 @@ from nmca_lightning._predictor.towers import InputNoise
 from nmca_lightning.datamodules import Synthetic
 from nmca_lightning.models import NMCA, GradientModel
 from nmca_lightning.models.encoding import BatchEncoder
+from nmca_lightning.models.self_supervised import PairwiseModel
 from nmca_lightning.training.trainers import fit_quietly
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -36,7 +37,9 @@ def test_a_step_stays_on_its_device_and_reads_no_value(name):
     )
     model.to("meta").train()
     model.trainer.training = True
-    encode = BatchEncoder(model.predictor, model.processes, model.recipe)
+    # The pairwise losses pick the rows that have both views, if any may lack one.
+    may_lack = not isinstance(model, PairwiseModel)
+    encode = BatchEncoder(model.predictor, model.processes, model.recipe, None, may_lack)
     if model.recipe.input_noise:
         encode.noises = {0: InputNoise(torch.randn(9, 5)).to("meta")}
     if isinstance(model, NMCA):

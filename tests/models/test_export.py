@@ -34,12 +34,19 @@ def exported(request, tmp_path_factory):
     return path, views
 
 
+def tolerance(model):
+    """A sensor model infers in single precision, and its graph in double."""
+    return 1e-3 if any(choice["kind"] == "sensor" for choice in model.record.curves) else 1e-5
+
+
 def test_torch_export(exported):
     model, views = load(exported[0]), [view.float() for view in exported[1]]
     rows = ([{0: torch.export.Dim("rows")}] * 2,)
     program = torch.export.export(model, ([view[10:14] for view in views],), dynamic_shapes=rows)
     for some in (views, [view[:1] for view in views]):
-        assert_close(program.module()(some), model(some), atol=1e-5, rtol=0, equal_nan=True)
+        assert_close(
+            program.module()(some), model(some), atol=tolerance(model), rtol=0, equal_nan=True
+        )
 
 
 def test_onnx(exported):
@@ -49,7 +56,7 @@ def test_onnx(exported):
     session = runtime.InferenceSession("model.onnx")
     for some in (views, [view[:1] for view in views]):
         found = session.run(None, {f"view{n}": view.numpy() for n, view in enumerate(some)})
-        np.testing.assert_allclose(found, torch.stack(model(some)).detach(), atol=1e-5)
+        np.testing.assert_allclose(found, torch.stack(model(some)).detach(), atol=tolerance(model))
 
 
 def counts():

@@ -165,8 +165,8 @@ def test_ids_reach_an_embedding_as_they_are(route, scaling):
     trainer(max_steps=2).fit(
         model, ArrayViews([ids, table]) if route == "arrays" else loader([ids, table])
     )
-    model([ids, None])
-    assert torch.equal(seen[-1], ids)
+    model([ids[:8], None])
+    assert torch.equal(seen[-1], ids[:8])
     assert all(view.dtype == torch.long for view in seen)
 
 

@@ -237,7 +237,7 @@ def test_tied_weights_stay_tied_through_a_checkpoint():
     model.save("tied.ckpt")
     first, second, third = (tower.encoder for tower in load("tied.ckpt").towers)
     assert first is third is not second
-    with pytest.raises(InputError, match="one shape"):
+    with pytest.raises(InputError, match=r"view1 .* fails on a batch of shape \(3, 6\)"):
         DCCA([5, 6], tie_weights=True)
 
 

@@ -43,7 +43,9 @@ def test_raw_loses_bad_channels_and_spans_and_comes_back(raw, date):
     np.testing.assert_array_equal(data.data.groups, good // 100)
     assert_groups_stay_whole(data)
     out = data.to_mne(data.data.views[0])
-    np.testing.assert_array_equal(out.get_data(reject_by_annotation="omit"), SIGNALS[:3, good])
+    np.testing.assert_array_equal(
+        out.get_data("eeg", reject_by_annotation="omit"), SIGNALS[:3, good]
+    )
     assert list(out.annotations.onset) == list(raw.annotations.onset)
 
 

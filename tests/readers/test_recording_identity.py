@@ -153,8 +153,8 @@ def test_a_recording_stands_for_its_view_in_a_prediction(run):
     run.save("run_raw.fif", fmt="double")
     alone = read_views("run_raw.fif:eeg", min_views=0)
     assert_allclose(fit.shared(alone), fit.shared([None, values[:, :3]]))
-    with pytest.raises(InputError, match=r"view0 is a recording.*MNEViews"):
-        fit.fit([run, run])
+    with pytest.raises(InputError, match="none of the fit's channels"):
+        fit.shared(run.copy().rename_channels(lambda name: f"other {name}"))
 
 
 def test_a_stimulus_file_may_have_a_column_of_times(run):

@@ -108,9 +108,8 @@ def test_a_component_that_is_the_eyes_is_called_so():
     summary = json.loads(json.dumps(analysis.summary, allow_nan=False))
     assert summary["eog_ecg"]["VEOG"][0] > 0.95
     assert abs(summary["eog_ecg"]["chest (ECG)"][0]) < 0.15
-    assert [sentence.split()[0] for sentence in summary["verdict"] if "eyes" in sentence] == [
-        "VEOG"
-    ]
+    assert any(line.startswith("VEOG correlates with component 1") for line in summary["verdict"])
+    assert sum("the eyes" in line for line in summary["verdict"]) == 1
     assert set(summary["strongest_channels"][0]["eeg"][:2]) == {"Fp1", "Fp2"}
     # Only the EEG has positions. The nose is at the top, where the blinks are.
     (head,) = report_figures(analysis)["topomaps"].axes

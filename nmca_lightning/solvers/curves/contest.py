@@ -1,7 +1,7 @@
 """The contest of curves: one start, one scorer and one rule."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from nmca_lightning._data.rows import Rows
 from nmca_lightning._numerics.budgets import FEW_ROWS
 from nmca_lightning._numerics.linalg import component_correlations
+from nmca_lightning.solvers.curves.fine import NOISELESS
 from nmca_lightning.solvers.curves.kinds import (
     BLEND,
     KINDS,
@@ -77,11 +78,6 @@ def beats(new: Tensor, old: Tensor, margin: float) -> bool:
     return bool(in_ranks + in_both.clamp_max(0) > margin or is_straighter)
 
 
-def enough_rows(kinds: Sequence[str]) -> int:
-    """Rows beyond which such curves are not worth learning again. Noise limits a sensor model."""
-    return FEW_ROWS if "sensor" in kinds else 3 * FEW_ROWS
-
-
 @dataclass(frozen=True)
 class Contest:
     """The ``best`` candidate, and what is to be said of each view's curves."""
@@ -92,7 +88,10 @@ class Contest:
     def solve(self) -> Solution:
         """On all of the sample, unless its held-out rows would add little to a costly fit."""
         best = self.best
-        if best.paired and "smooth" not in best.kinds and best.sample.fitting.sum() >= 2 * FEW_ROWS:
+        is_costly = best.paired and "smooth" not in best.kinds
+        has_rows = best.sample.fitting.sum() >= 2 * FEW_ROWS
+        # Without noise, every row in the tails still counts.
+        if is_costly and has_rows and best.residuals.min() > NOISELESS:
             return best.tested
         return best.solve(best.sample.everything)
 
