@@ -40,7 +40,8 @@ def _inputs(seed: int) -> dict[str, list[np.ndarray]]:
         "27,692 rows": distorted(27_692, [130, 151], 30),
         "Kernel": distorted(1200, [64] * 3, 20),
         "1,333 channels": distorted(3000, [666, 667], 200),
-        "1,334 channels": distorted(3000, [667, 667], 200),
+        "666 channels": distorted(3000, [333, 333], 200),
+        "667 channels": distorted(3000, [333, 334], 200),
     }
 
 
@@ -84,7 +85,7 @@ def targets(beside: Path | None = None, large: bool = True, seed: int = 1000):
         row("Joint sensor model, s", *(seconds for seconds, _ in joint))
         row("Its shared, µs a row", *(each for _, each in joint))
         row("kcca, s", *(fit("Kernel", folder)[0] for folder in folders))
-        for name in ("1,333 channels", "1,334 channels"):
+        for name in ("666 channels", "667 channels", "1,333 channels"):
             row(f"{name}, s", fit(name)[0])
         libraries = min(_seconds(["-c", _LIBRARIES], here) for _ in range(2))
         code = ["-c", "from nmca_lightning import SharedComponents"]

@@ -25,7 +25,7 @@ NO_RIDGE = 1e-11
 def refusal(sample: Sample, best: Candidate) -> str | None:
     if set(best.kinds) == {"sensor"} and not best.paired and best.residuals.max() > NOISELESS:
         return "they cannot allow for the noise that the sensor model found"
-    return sample.too_large(4, FINE_PIECES)
+    return sample.too_large(4)
 
 
 def _stages(sample: Sample, start: Candidate) -> Iterator[tuple[Candidate, Curves, Tensor]]:

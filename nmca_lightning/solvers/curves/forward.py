@@ -105,7 +105,7 @@ def each_view(sample: Sample, start: Candidate) -> Candidate:
 
 
 def joint_refusal(sample: Sample, best: Candidate) -> str | None:
-    if sum(sample.widths) > _JOINT_WIDTH or sample.too_large(4, fine.FINE_PIECES):
+    if sum(sample.widths) > _JOINT_WIDTH or sample.too_large(4):
         return ""
     residuals = fine.propose(sample, best).residuals
     if residuals.max() < fine.NOISELESS:

@@ -12,7 +12,7 @@ from nmca_lightning._data.rows import Rows
 from nmca_lightning._numerics.linalg import component_correlations
 from nmca_lightning._numerics.moments import ViewMoments, is_complete, present, spans
 from nmca_lightning._numerics.splines import DEGREE, Curves, interpolate
-from nmca_lightning.solvers.curves.linearizer import Linearizer, compress, linearize
+from nmca_lightning.solvers.curves.linearizer import FINE_PIECES, Linearizer, compress, linearize
 from nmca_lightning.solvers.factors import Factors
 from nmca_lightning.solvers.linear import (
     FEWEST_COMPLETE,
@@ -118,11 +118,11 @@ class Sample:
         blank = 0 * components[..., :1].expand(-1, -1, self.count)
         return torch.cat([components, blank], dim=2)[..., : self.count]
 
-    def too_large(self, rows_per_channel: int, pieces: int) -> str | None:
-        """Why curves of so many pieces cannot be learned from all channels, if that is so."""
+    def too_large(self, rows_per_channel: int) -> str | None:
+        """Why curves cannot be learned from all channels, if that is so."""
         if self.has_windows:
             return "the rows are windows of time"
-        if (width := sum(self.widths)) > (most := MAX_COEFFICIENTS // (pieces + DEGREE - 1)):
+        if (width := sum(self.widths)) > (most := MAX_COEFFICIENTS // (FINE_PIECES + DEGREE - 1)):
             return f"they take at most {most:,} channels in all, and there are {width:,}"
         # Fewer held-out rows than this could not tell kinds apart.
         needed = max(FEWEST_COMPLETE, rows_per_channel * width * 5 // 4)

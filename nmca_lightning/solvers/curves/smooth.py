@@ -25,7 +25,7 @@ _JACOBIAN = 0.003
 def refusal(sample: Sample, best: Candidate) -> str | None:
     if best.paired or set(best.kinds) == {"sensor"}:
         return f"the {best.kinds[0]} model has learned the curves"
-    return "" if sample.has_windows else sample.too_large(1, _PIECES)
+    return "" if sample.has_windows else sample.too_large(1)
 
 
 def propose(sample: Sample, start: Candidate) -> Candidate:
