@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from nmca_lightning.models import MultiviewModel
 
 _ISA_ROWS = 100_000
-_FITTED = ("_module", "_prediction")
+_FITTED = ("_module", "_outcome", "_prediction")
 _NEEDS_COLUMNS = (
     "scikit-learn's tools take one table, and would split a list of views as if they were rows. "
     "Put the views side by side, and give SharedComponents(columns=[...])"

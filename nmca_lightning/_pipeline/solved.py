@@ -20,12 +20,7 @@ from nmca_lightning._predictor.readings import as_read
 from nmca_lightning.encoders.registry import per_view
 from nmca_lightning.errors import CollapseError, InputError
 from nmca_lightning.progress import Progress
-from nmca_lightning.solvers.curves.contest import (
-    Contest,
-    beats,
-    fit_again,
-    hold_contest,
-)
+from nmca_lightning.solvers.curves.contest import Contest, beats, fit_again, hold_contest
 from nmca_lightning.solvers.curves.kinds import BLEND, KINDS
 from nmca_lightning.solvers.lagged import fit_lagged
 from nmca_lightning.solvers.linear import Directions, Features, LinearFit, fit_linear
@@ -253,7 +248,7 @@ class Kernel(Solver):
 
     def build(self, shapes: Sequence[Any], n_components: int | None) -> Predictor:
         # Its features may outnumber the channels.
-        model = super().build(shapes, n_components and 1)
+        model = super().build(shapes, None if n_components is None else 1)
         model.resize(checked_count(n_components or model.n_components, {}, len(shapes)))
         if self.n_landmarks <= model.n_components or (
             self.bandwidth is not None and self.bandwidth <= 0

@@ -95,7 +95,7 @@ def describe_depths(rows: Rows) -> list[dict[str, Any] | None]:
     for index in (index for index, wanted in enumerate(rows.data.depth) if wanted):
         view, name = rows.sample(FEW_ROWS).take().views[index].double(), rows.data.names[index]
         if view.ndim != 2 or (view < 0).any():
-            raise InputError(f"depth needs a table of counts, which {name} is not")
+            raise InputError(f"depth needs a table of counts without lags, which {name} is not")
         means = view.nanmean(dim=0).nan_to_num().tolist()
         logs = size_factors(view, means).log()
         if (known := logs[~logs.isnan()]).std() > 1e-3:
