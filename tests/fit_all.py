@@ -24,6 +24,8 @@ CASES = {
     "nmca mlp": (NMCA, {"encoder": "mlp", "hidden": [8], "keep_best": False}),
     "nmca random": (NMCA, {"random_start": True, "hidden": [8]}),
 }
+# Nodes differ from local processes only in how they meet.
+ON_NODES = ["spline", "nmca mlp"]
 
 
 def uneven_data():
@@ -46,7 +48,8 @@ def forbid_solving():
 
 def main(out, devices=1, nodes=1):
     results = {}
-    for name, (kind, options) in CASES.items():
+    for name in CASES if int(nodes) == 1 else ON_NODES:
+        kind, options = CASES[name]
         torch.manual_seed(0)
         data = uneven_data()
         model = kind(data.view_shapes, 2, **options)

@@ -4,12 +4,13 @@ import socket
 import subprocess
 import sys
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
-from fit_all import CASES, uneven_data
+from fit_all import CASES, ON_NODES, uneven_data
 from lightning import Trainer
 
 from nmca_lightning.errors import InputError
@@ -51,8 +52,10 @@ def test_the_rows_do_not_divide_evenly():
     assert data.batch_size % 2
 
 
-@pytest.mark.parametrize("process", ["two-0", "two-1", "nodes-0", "nodes-1"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "process"),
+    [*product(CASES, ["two-0", "two-1"]), *product(ON_NODES, ["nodes-0", "nodes-1"])],
+)
 def test_two_processes_match_one(answers, name, process):
     for key, expected in answers["one-0"][name].items():
         scale = float(expected.nan_to_num().abs().max())

@@ -12,7 +12,7 @@ from nmca_lightning.views import covariate_codes
 
 CASES = {
     "fine curves": ("spline", {}),
-    "noisy sensors": ("spline", {"noise": 0.05}),
+    "noisy sensors": ("spline", {"noise": 0.05, "n_channels": 3}),
     "dcca": ("dcca", {"noise": 0.3, "distortion": "none"}),
     "nmca": ("nmca", {"noise": 0.3, "distortion": "none"}),
     "kcca": ("kcca", {"noise": 0.3}),
@@ -29,6 +29,7 @@ def exported(request, tmp_path_factory):
     SharedComponents(2, name, 0, *options, assess=False, predictor=False).fit(views).model_.save(
         path
     )
+    assert (tolerance(load(path)) > 1e-5) == (request.param == "noisy sensors")
     views = [torch.tensor(view) for view in views]
     views[0][3, 1] = views[1][5] = torch.nan
     return path, views
