@@ -241,3 +241,15 @@ def test_a_plateau_is_watched_when_it_is_measured():
     assert fitting.lr_scheduler_configs[0].scheduler.last_epoch == 2
     with pytest.raises(InputError, match="mode='max'"):
         trainer().fit(small(DCCA, lr_scheduler=plateau), train)
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_rows_that_a_loader_draws_twice_are_never_on_both_sides(is_weighted):
+    rows, data = torch.utils.data.TensorDataset(*torch.randn(2, 200, 100)), torch.utils.data
+    sampler = (
+        data.WeightedRandomSampler(torch.rand(200) + 0.5, 600)
+        if is_weighted
+        else data.RandomSampler(rows, replacement=True, num_samples=600)
+    )
+    trainer().fit(model := MODELS["cca"]([100, 100], 1), data.DataLoader(rows, 50, sampler=sampler))
+    assert model.record.held_out[0] < 0.3

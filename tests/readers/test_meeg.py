@@ -189,3 +189,9 @@ def test_a_slow_recording_is_named_while_it_is_read(raw, screen, monkeypatch):
 
     monkeypatch.setattr(meeg, "open_recording", slow)
     assert len(read_views("x_raw.fif")) == 2
+
+
+def test_a_flat_channel_is_named_and_not_taken_for_a_reference(raw, told):
+    MNEViews(raw.apply_function(lambda values: 0 * values, "Cz")).load()
+    assert "flat channels: 'Cz'" in told.text
+    assert "referencing" not in told.text
